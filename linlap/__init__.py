@@ -1,6 +1,6 @@
 """Honest uncertainty for a trained PyTorch network, without retraining it."""
 
-from linlap import likelihoods, metrics, models, shifts
+from linlap import gp, kernels, likelihoods, metrics, models, shifts
 from linlap.checkpoints import load_checkpoint
 from linlap.laplace.evaluation import evaluate
 from linlap.laplace.fitting import fit
@@ -14,6 +14,8 @@ __all__ = [
     "Prediction",
     "evaluate",
     "fit",
+    "gp",
+    "kernels",
     "likelihoods",
     "load",
     "load_checkpoint",

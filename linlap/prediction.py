@@ -41,10 +41,12 @@ class Prediction:
     over seeded recombinations of the K draws, which are the same functions in every call.
     """
 
-    mean: Tensor  # the network's own output
+    mean: Tensor  # the network's own output, or a Gaussian process's posterior mean
     deviations: Tensor  # (K, *mean.shape)
     likelihood: Likelihood
     temperature: float = 1.0  # divides logits, or multiplies the noise's variance
+    # Where a model can compute the variance, so that it need not be estimated from the draws.
+    known_variance: Tensor | None = None
 
     def __repr__(self) -> str:
         return f"Prediction({len(self.deviations)} samples of shape {tuple(self.mean.shape)})"
@@ -55,12 +57,18 @@ class Prediction:
     def __getitem__(self, index: Any) -> "Prediction":
         """Return the prediction for some of the examples."""
         index = [index] if isinstance(index, int) else index
-        return replace(self, mean=self.mean[index], deviations=self.deviations[:, index])
+        known = None if self.known_variance is None else self.known_variance[index]
+        return replace(
+            self, mean=self.mean[index], deviations=self.deviations[:, index], known_variance=known
+        )
 
     def adjusted(self, temperature: float = 1.0, spread: float = 1.0) -> "Prediction":
         """Return this prediction with its temperature and its deviations multiplied by these."""
         return replace(
-            self, deviations=self.deviations * spread, temperature=self.temperature * temperature
+            self,
+            deviations=self.deviations * spread,
+            temperature=self.temperature * temperature,
+            known_variance=None if self.known_variance is None else self.known_variance * spread**2,
         )
 
     def plain(self) -> "Prediction":
@@ -75,6 +83,8 @@ class Prediction:
     @property
     def variance(self) -> Tensor:
         """The variance of the outputs: the model's uncertainty, without noise."""
+        if self.known_variance is not None:
+            return self.known_variance
         return self.deviations.square().mean(0)
 
     @property

@@ -64,7 +64,10 @@ def read(path: str | Path, kind: str, version: int) -> tuple[dict[str, Tensor], 
     try:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            if metadata.get("format") != f"linlap {kind}":
+            found = metadata.get("format", "")
+            if found.startswith("linlap ") and found != f"linlap {kind}":
+                raise ValueError(f"{path} is a {found} file, and not a linlap {kind} file.")
+            if found != f"linlap {kind}":
                 raise ValueError(
                     f"{path} is not a linlap {kind} file. It may be the network's checkpoint: "
                     f"give the path of the saved {kind} instead."
@@ -81,3 +84,22 @@ def read(path: str | Path, kind: str, version: int) -> tuple[dict[str, Tensor], 
             "Copy it again or repeat the fit."
         ) from error
     return tensors, json.loads(metadata["record"])
+
+
+def pack(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Move the tensors of a nested value into `tensors`, and return the JSON that is left."""
+    if isinstance(value, Tensor):
+        name = str(len(tensors))
+        tensors[name] = value
+        return {"@tensor": name}
+    if isinstance(value, dict):
+        return {key: pack(item, tensors) for key, item in value.items()}
+    return [pack(item, tensors) for item in value] if isinstance(value, list | tuple) else value
+
+
+def unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, dict):
+        if "@tensor" in value:
+            return tensors[value["@tensor"]]
+        return {key: unpack(item, tensors) for key, item in value.items()}
+    return [unpack(item, tensors) for item in value] if isinstance(value, list) else value

@@ -5,12 +5,10 @@ Costs are counted, never timed, so that the same seed gives the same posterior.
 
 import math
 
-import psutil
-import torch
-
 from linlap.laplace.problem import block_rows
 from linlap.laplace.training_set import TrainingSet
 from linlap.likelihoods.discrete import Discrete
+from linlap.memory import available_memory
 
 # Arithmetic that takes a few seconds. Below it the exact answer is taken whatever else is cheaper.
 _NEGLIGIBLE_FLOPS = 2e11
@@ -52,13 +50,6 @@ def flops(data: TrainingSet, solver: str, n_samples: int) -> float:
     compression = 8 * data.n_outputs * width**2 if kept < data.n_outputs else 0
     mode = 100 * data.n_examples * product if isinstance(data.likelihood, Discrete) else 0
     return data.n_outputs * row + compression + 60 * kept**2 * (width + kept / 3) + mode
-
-
-def available_memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + idle
-    return psutil.virtual_memory().available
 
 
 def check_memory(data: TrainingSet, solver: str, n_samples: int) -> None:

@@ -11,10 +11,10 @@ from torch import Tensor
 from linlap.laplace.prior import Hyperparameters
 from linlap.laplace.problem import LinearisedProblem
 from linlap.solvers.budget import Budget
+from linlap.solvers.convergence import OUT_OF_BUDGET, STALLED, StallWatch
 from linlap.solvers.interface import Iteration, Solver
 
 MAX_ROUNDS = 100
-_PATIENCE = 40  # steps of a solver without a new best error, after which it has stalled
 _ROUGH = 0.7  # the solves' error at which an update is worth making, far from the fixed point
 _USUAL_GAIN = 2.0  # a plain update of the precision closes about half of the distance
 _NOISE_FLOOR = 1e-6  # of the starting variance: on noise-free targets the evidence has no maximum
@@ -92,30 +92,29 @@ class Tuning:
     def run(self, budget: Budget, after_step: Callable[[], None]) -> str | None:
         """Work until converged, or else return the reason for stopping short."""
         costs = dict.fromkeys(self._parts, 1.0)
-        best, idle = math.inf, 0
+        watch = StallWatch()
         while not self.converged:
             part = next((part for part in self._parts if not self._ready(part)), None)
             if part is None:
                 if not self._update(budget):
-                    return "its budget ran out"
-                best, idle = math.inf, 0
+                    return OUT_OF_BUDGET
+                watch = StallWatch()
                 continue
             # After an update take a step in any case, so that the samples belong to the new prior.
             if budget.spent and not (self.history and self.solver.error == math.inf):
-                return "its budget ran out"
+                return OUT_OF_BUDGET
             if len(self.history) >= MAX_ROUNDS:
                 return f"the evidence had not settled after {MAX_ROUNDS} rounds"
             budget.forecast(self._passes_left(costs), self._note())
             start = budget.passes
             if not budget.run(part.advance()):
-                return "its budget ran out"
+                return OUT_OF_BUDGET
             costs[part] = budget.passes - start
             after_step()
-            best, idle = (part.error, 0) if part.error < 0.99 * best else (best, idle + 1)
             if self._ready(part):
-                best, idle = math.inf, 0
-            elif idle >= _PATIENCE or math.isnan(part.error):
-                return "its error stopped falling"
+                watch = StallWatch()
+            elif watch.stalled(part.error):
+                return STALLED
         return None
 
     def _ready(self, part: Iteration) -> bool:

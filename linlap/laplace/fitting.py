@@ -21,6 +21,7 @@ from linlap.laplace.training_set import TrainingSet
 from linlap.likelihoods import Gaussian, Heteroscedastic, Likelihood, names
 from linlap.likelihoods.discrete import Discrete
 from linlap.solvers.budget import Budget
+from linlap.solvers.convergence import check_choice, check_limits
 from linlap.solvers.exact import ExactSolver
 from linlap.solvers.interface import Iteration
 from linlap.solvers.mode import ConjugateMode, DualMode
@@ -68,11 +69,9 @@ def fit(
         progress: Whether to show progress bars.
     """
     likelihood = names.resolve(likelihood, noise_std)
-    _check_choice("prior", prior, ("g", "isotropic"))
-    _check_choice("solver", solver, ("auto", *sampling.TOLERANCES))
-    sampling.check_limits(
-        n_samples, tolerance=tolerance, max_passes=max_passes, max_minutes=max_minutes
-    )
+    check_choice("prior", prior, ("g", "isotropic"))
+    check_choice("solver", solver, ("auto", *sampling.TOLERANCES))
+    check_limits(n_samples, tolerance=tolerance, max_passes=max_passes, max_minutes=max_minutes)
     state_path = None if state is None else storage.check_writable(state)
     budget = Budget(max_passes, max_minutes, progress)
     network = Network(model, paired=isinstance(likelihood, Heteroscedastic))
@@ -136,11 +135,6 @@ def _prepare_tuning(
     elif hyper.tuned and discrete:
         mode = DualMode(problem)
     return Tuning(problem, solver, provenance.tolerance, hyper, mode)
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
 
 
 def _warn_of_degenerate_evidence(hyper: Hyperparameters, effective_dimension: float) -> None:

@@ -22,6 +22,7 @@ from linlap.laplace.problem import LinearisedProblem
 from linlap.likelihoods import Gaussian, Heteroscedastic, Likelihood, names
 from linlap.prediction import Prediction
 from linlap.solvers.budget import Budget
+from linlap.solvers.convergence import check_limits
 
 FORMAT_VERSION = 1
 
@@ -156,7 +157,7 @@ class Posterior:
         progress: bool = True,
     ) -> "Posterior":
         """Draw more samples at the tuned precision, from the training data, and return self."""
-        sampling.check_limits(n_samples, max_passes=max_passes, max_minutes=max_minutes)
+        check_limits(n_samples, max_passes=max_passes, max_minutes=max_minutes)
         budget, how = Budget(max_passes, max_minutes, progress), self._provenance
         with isolated(self._network.device):
             chosen = list(self._network.weights)

@@ -29,7 +29,9 @@ class StateFile:
                     f"{path} holds the state of another fit, which differs in: "
                     f"{', '.join(changed)}. Repeat that fit's arguments, or give another path."
                 )
-            self._saved = _unpack(record["state"], {k: v.to(device) for k, v in tensors.items()})
+            self._saved = storage.unpack(
+                record["state"], {k: v.to(device) for k, v in tensors.items()}
+            )
 
     def resume(self, tuning: Tuning, budget: Budget) -> None:
         if self._saved is not None:
@@ -42,25 +44,6 @@ class StateFile:
         start = time.monotonic()
         if start >= self._next_save:
             tensors: dict[str, Tensor] = {}
-            state = _pack({"tuning": tuning.state(), "spent": budget.totals()}, tensors)
+            state = storage.pack({"tuning": tuning.state(), "spent": budget.totals()}, tensors)
             storage.write(self._path, _KIND, _VERSION, tensors, {"job": self._job, "state": state})
             self._next_save = start + 20 * (time.monotonic() - start)
-
-
-def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """Move the tensors of a nested value into `tensors`, and return the JSON that is left."""
-    if isinstance(value, Tensor):
-        name = str(len(tensors))
-        tensors[name] = value
-        return {"@tensor": name}
-    if isinstance(value, dict):
-        return {key: _pack(item, tensors) for key, item in value.items()}
-    return [_pack(item, tensors) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(value, dict):
-        if "@tensor" in value:
-            return tensors[value["@tensor"]]
-        return {key: _unpack(item, tensors) for key, item in value.items()}
-    return [_unpack(item, tensors) for item in value] if isinstance(value, list) else value

@@ -1,9 +1,7 @@
 """From a model and data to a solver that is ready to run, and from its answers to samples."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import closing
-from numbers import Integral
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +14,8 @@ from linlap.laplace.network import Network
 from linlap.laplace.problem import LinearisedProblem
 from linlap.laplace.training_set import TrainingSet
 from linlap.likelihoods import Likelihood
-from linlap.solvers.budget import Budget, ConvergenceWarning
+from linlap.solvers.budget import Budget
+from linlap.solvers.convergence import warn_unconverged
 from linlap.solvers.dual import DualSolver
 from linlap.solvers.exact import ExactSolver
 from linlap.solvers.interface import Solver
@@ -62,23 +61,5 @@ def draw(tuning: Tuning, budget: Budget, after_step: Callable[[], None] = lambda
             "square root, a norm or a logarithm taken at zero, or use the model in float64."
         )
     if reason is not None:
-        error = f"at error {tuning.error:.2g}" if tuning.error < float("inf") else "during a pass"
-        warnings.warn(
-            f"The fit did not converge: {reason} after {budget.passes:.1f} passes, {error} "
-            f"(tolerance {tuning.tolerance:g}). The posterior is usable, but its variances and "
-            "tuned values are less accurate. Raise max_passes, max_minutes or tolerance, or try "
-            "another solver.",
-            ConvergenceWarning,
-            stacklevel=3,
-        )
+        warn_unconverged(reason, budget, tuning.error, tuning.tolerance)
     return samples
-
-
-def check_limits(n_samples: int, **limits: float | None) -> None:
-    if not isinstance(n_samples, Integral) or n_samples < 2:
-        raise ValueError(f"n_samples must be a whole number, at least 2; got {n_samples!r}.")
-    for name, value in limits.items():
-        if value is not None and not value > 0:
-            raise ValueError(
-                f"{name} must be positive; got {value!r}. Leave it out for the default."
-            )

@@ -2,11 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from typing import TypeVar
 
 from tqdm.auto import tqdm
 
 _BAR = "{l_bar}{bar}| {n:.1f}/{total:.0f} passes [{elapsed}<{remaining}{postfix}]"
+T = TypeVar("T")
 
 
 class ConvergenceWarning(UserWarning):
@@ -32,6 +34,11 @@ class Budget:
     @property
     def spent(self) -> bool:
         return self.passes >= self._max_passes - 1e-6 or self.seconds >= self._max_seconds
+
+    def unless_limited(self, max_passes: float) -> None:
+        """Set this limit if the user set none."""
+        if self._max_passes == self._max_seconds == math.inf:
+            self._max_passes = max_passes
 
     def carry_over(self, passes: float, seconds: float) -> None:
         """Note what an interrupted run spent. It shows in the totals, and not in the limits."""
@@ -74,3 +81,12 @@ class Budget:
         if self._bar is not None:
             self._bar.total = self._bar.n
             self._bar.close()
+
+
+def finish(steps: Generator[float, None, T]) -> T:
+    """Run work that yields its passes to the end, outside any budget, and return its result."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value

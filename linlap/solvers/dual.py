@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from linlap.solvers.interface import Block, Problem, Solver, TailAverage
+from linlap.solvers.interface import Problem, Rows, Solver, TailAverage
 
 
 class DualSolver(Solver):
@@ -35,10 +35,10 @@ class DualSolver(Solver):
         tail, done = TailAverage(self.iterate, start=0.7), 0
         for block in self.problem.blocks(self.ids, self.thinning, self.sweeps):
             slots = torch.searchsorted(self.ids, block.ids)
-            gap = block.targets - self.iterate @ block.matrix.T - block.noise * self.dual[:, slots]
+            gap = block.targets - block.apply(self.iterate) - block.noise * self.dual[:, slots]
             step = _solve_block(block, gap)
             self.dual[:, slots] += step
-            self.iterate.addmm_(step, block.matrix)
+            block.add(self.iterate, step)
             residual += (gap.square() / block.noise).sum(1)
             misfit.index_add_(1, block.groups, self.dual[:, slots].square() * block.noise)
             done += len(slots)
@@ -48,7 +48,7 @@ class DualSolver(Solver):
         # The squared residual is twice the duality gap, which bounds the squared error. A sweep
         # meets it before removing it, so extrapolate by one sweep, with caution about early gains.
         shrinkage = (residual.sum() / self.residual.sum()).nan_to_num(1.0).clamp(0.1, 1.0)
-        self.error = self._relative(shrinkage * residual)
+        self.error = self._relative(shrinkage * residual, self._sizes())
         self.residual, self.misfit = residual, misfit
         self.sweeps += 1
 
@@ -67,8 +67,8 @@ class DualSolver(Solver):
         self.ids, self.dual, self.error = ids, dual, math.inf
 
 
-def _solve_block(block: Block, gap: Tensor) -> Tensor:
-    gram = block.matrix @ block.matrix.T
+def _solve_block(block: Rows, gap: Tensor) -> Tensor:
+    gram = block.gram()
     # Damping by the product's rounding error keeps the step safe and moves no fixed point.
     rounding = 4 * math.sqrt(len(gram)) * torch.finfo(gram.dtype).eps * gram.diagonal()
     # float64: at low noise this block's condition number passes 1e7.

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 import torch
 from torch import Tensor
 
-from linlap.solvers.interface import Problem, Solver
+from linlap.solvers.interface import Block, Problem, Solver
 
 
 class ExactSolver(Solver):
@@ -62,6 +62,7 @@ class ExactSolver(Solver):
         pending = [[empty] for _ in self.problem.noise]
         counts = torch.zeros_like(self.counts)
         for block in self.problem.blocks(ids, 0.0, 0):
+            assert isinstance(block, Block)
             targets = block.targets.T.double().clone()
             targets[:, : self.problem.n_samples] /= block.noise.double().sqrt()[:, None]
             rows = torch.cat([block.matrix.double(), targets], dim=1)

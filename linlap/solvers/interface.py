@@ -4,6 +4,8 @@ The model is y = G z + noise, in coordinates where the prior on z is standard no
 columns has a centre t and targets y, and its answer minimises |y - G z|^2 / noise + |z - t|^2.
 If t and y are draws of the prior and of the noise, the answer is a posterior sample. If t is zero
 and y is the data, it is the mode.
+
+A kernel's G cannot be written out, so its z is held as the coefficients of G's rows.
 """
 
 import math
@@ -16,15 +18,42 @@ import torch
 from torch import Tensor
 
 
-@dataclass
-class Block:
-    """Some rows of G, written out. `matrix` may be overwritten by the next block."""
+class Rows(Protocol):
+    """Some rows of G, with their Gram matrix."""
 
     ids: Tensor  # (rows,)
-    matrix: Tensor  # (rows, weights)
     targets: Tensor  # (k, rows)
     noise: Tensor  # (rows,), variances
     groups: Tensor  # (rows,), the noise level that each row has
+
+    def gram(self) -> Tensor:
+        """Return G G'."""
+
+    def apply(self, weights: Tensor) -> Tensor:
+        """Return G z: (k, weights) -> (k, rows)."""
+
+    def add(self, weights: Tensor, values: Tensor) -> None:
+        """Add G'a to `weights`."""
+
+
+@dataclass
+class Block:
+    """`Rows` that are written out. `matrix` may be overwritten by the next block."""
+
+    ids: Tensor
+    matrix: Tensor  # (rows, weights)
+    targets: Tensor
+    noise: Tensor
+    groups: Tensor
+
+    def gram(self) -> Tensor:
+        return self.matrix @ self.matrix.T
+
+    def apply(self, weights: Tensor) -> Tensor:
+        return weights @ self.matrix.T
+
+    def add(self, weights: Tensor, values: Tensor) -> None:
+        weights.addmm_(values, self.matrix)
 
 
 class Batch(Protocol):
@@ -41,7 +70,7 @@ class Batch(Protocol):
 
 
 class Problem(Protocol):
-    """The columns are `n_samples` samples and then, possibly, the mode."""
+    """The columns are `n_samples` samples and then any modes."""
 
     centres: Tensor  # (k, weights)
     noise: Tensor  # (groups,), variances
@@ -51,7 +80,7 @@ class Problem(Protocol):
     def row_ids(self, thinning: float) -> Tensor:
         """Return the sorted ids of the rows to use, where light rows may be subsampled."""
 
-    def blocks(self, ids: Tensor, thinning: float, order: int) -> Iterator[Block]:
+    def blocks(self, ids: Tensor, thinning: float, order: int) -> Iterator[Rows]:
         """Yield these rows once, in the random order with this number."""
 
     def batches(self, order: int) -> Iterator[Batch]:
@@ -116,9 +145,12 @@ class Solver(Iteration):
         """Return, for each noise group, its number of rows less its share of gamma."""
         return self.misfit[: self.problem.n_samples].mean(0)
 
-    def _relative(self, squared_error: Tensor) -> float:
-        """Turn squared errors by column into the worse of the samples' and the mode's error."""
-        sizes = (self.solution() - self.problem.centres).square_().sum(1)
+    def _sizes(self) -> Tensor:
+        """Return |z - t|^2 by column."""
+        return (self.solution() - self.problem.centres).square_().sum(1)
+
+    def _relative(self, squared_error: Tensor, sizes: Tensor) -> float:
+        """Turn squared errors by column into the worst of the samples' and the modes' errors."""
         count, tiny = self.problem.n_samples, torch.finfo(sizes.dtype).tiny
         pooled = squared_error[:count].sum() / (sizes[:count].sum() + tiny)
         worst = torch.cat([pooled[None], squared_error[count:] / (sizes[count:] + tiny)]).max()

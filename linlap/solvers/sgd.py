@@ -1,14 +1,14 @@
 """Sample-then-optimise SGD (Antoran, Padhy et al., 2023), from matrix-free products alone."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 
 import torch
 from torch import Tensor
 
 from linlap import seeding
-from linlap.solvers.interface import Problem, Solver, TailAverage
+from linlap.solvers.interface import Batch, Problem, Solver, TailAverage
 
 MOMENTUM = 0.9
 SHORTEST_RUN, LONGEST_RUN = 48, 2048  # steps
@@ -36,9 +36,10 @@ class SGDSolver(Solver):
 
     def advance(self) -> Iterator[float]:
         if not self.step_size:
-            self.step_size = 1 / self._largest_curvature()
-            self.residual, self.misfit = yield from self._measure(self.answer)
-        correction = yield from self._run()
+            yield from self._begin()
+        correction = yield from self._run(
+            lambda batch, d: self._curve(batch, d).sub_(self.residual)
+        )
         self._correction = correction if correction.isfinite().all() else None
         residual, misfit = yield from self._measure(self.answer + correction)
         self._correction = None
@@ -53,9 +54,27 @@ class SGDSolver(Solver):
         if 0.5 * curvature <= slope < math.inf:
             self.answer += correction
             self.residual, self.misfit = residual, misfit
-        self.error = self._relative(self.residual.square().sum(1))
+            self.error = self._estimate_error()
 
-    def _run(self) -> Generator[float, None, Tensor]:
+    def _begin(self) -> Iterator[float]:
+        self.step_size = 1 / self._largest_curvature()
+        self.residual, self.misfit = yield from self._measure(self.answer)
+        self.error = self._estimate_error()
+
+    def _estimate_error(self) -> float:
+        """Return the error of the answer that was measured last."""
+        return self._relative(self.residual.square().sum(1), self._sizes())
+
+    def _curve(self, batch: Batch, directions: Tensor) -> Tensor:
+        """Return this batch's estimate of the Hessian times each direction."""
+        data_term = batch.transpose(batch.apply(directions))
+        return data_term.mul_(self.problem.n_batches).add_(directions)
+
+    def _precondition(self, gradients: Tensor) -> Tensor:
+        return gradients
+
+    def _run(self, estimate: Callable[[Batch, Tensor], Tensor]) -> Generator[float, None, Tensor]:
+        """Return a correction, given a batch's estimate of the gradient at any correction."""
         count, step_size = self.problem.n_batches, self.step_size / self.caution
         sweeps = math.ceil(self.run_length / count)
         correction, velocity = torch.zeros_like(self.answer), torch.zeros_like(self.answer)
@@ -63,8 +82,7 @@ class SGDSolver(Solver):
         for sweep in range(sweeps):
             self.sweeps += 1
             for index, batch in enumerate(self.problem.batches(self.sweeps), start=1):
-                gradient = batch.transpose(batch.apply(correction)).mul_(count)
-                gradient.add_(correction).sub_(self.residual)
+                gradient = self._precondition(estimate(batch, correction))
                 velocity.mul_(MOMENTUM).add_(gradient)
                 correction.sub_(gradient.add_(velocity, alpha=MOMENTUM), alpha=step_size)
                 tail.add(correction, (sweep + index / count) / sweeps)
@@ -88,9 +106,10 @@ class SGDSolver(Solver):
         for batch in islice(self.problem.batches(0), 4):
             vector = seeding.normal((1, self.answer.shape[1]), self.answer, "power iteration")
             for _ in range(8):
-                vector = batch.transpose(batch.apply(torch.nn.functional.normalize(vector)))
+                vector = torch.nn.functional.normalize(vector, eps=1e-30)
+                vector = self._precondition(self._curve(batch, vector))
             largest = max(largest, float(vector.norm()))
-        return 1 + self.problem.n_batches * largest
+        return largest
 
     def solution(self) -> Tensor:
         if self._correction is None or not self._correction.isfinite().all():

@@ -1,0 +1,105 @@
+"""From a prior and data to representer weights."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from linlap.gp.matrix import KernelMatrix, diagonal, rounding_error
+from linlap.gp.prior import PriorFunctions
+from linlap.gp.problem import DenseProblem, KernelProblem
+from linlap.gp.solving import TOLERANCES, make_solver
+from linlap.memory import available_memory
+from linlap.solvers.budget import Budget
+from linlap.solvers.convergence import converge
+
+# Of the prior variance. With less noise, repeated inputs make the weights too large for float64.
+_NOISE_FLOOR = 1e-10
+# The sizes up to which "auto" takes Cholesky, which also gives exact variances, and then CG. Past
+# that a pass takes hours on a CPU, and the dual solver has an answer within its first.
+_DENSE, _DENSE_WITHOUT_FEATURES, _CG = 5_000, 12_000, 1_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user asked for, which also holds for later updates."""
+
+    solver: str
+    tolerance: float | None
+    n_samples: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Solution:
+    weights: Tensor  # (samples + outputs, points), in the precision of the solve
+    noise: float  # the variance that was solved at
+    solver: str
+    tolerance: float
+    error: float
+    shortfall: str | None  # why the solve stopped early
+    passes: float
+
+
+def choose_solver(name: str, x: Tensor, has_features: bool) -> str:
+    dense_bytes, free = 17 * len(x) ** 2, available_memory(x.device)
+    if name == "exact" and dense_bytes > free:
+        raise MemoryError(
+            f"Cholesky on {len(x):,} points needs about {dense_bytes / 2**30:,.1f} GiB, and "
+            f"{free / 2**30:.1f} GiB is free. Use solver='auto'."
+        )
+    if name != "auto":
+        return name
+    if len(x) <= (_DENSE if has_features else _DENSE_WITHOUT_FEATURES) and dense_bytes < free:
+        return "exact"
+    return "cg" if len(x) <= _CG else "dual"
+
+
+def set_up(
+    prior: PriorFunctions,
+    x: Tensor,
+    y: Tensor,
+    noise_std: float,
+    settings: Settings,
+    start: Tensor | None = None,
+) -> tuple[KernelProblem, str, float]:
+    """Return the problem for `y`, (points, outputs) less its mean, its solver and its tolerance."""
+    kernel = prior.kernel
+    name = choose_solver(settings.solver, x, not prior.approximate)
+    tolerance = settings.tolerance or TOLERANCES[name]
+    noise = max(noise_std**2, _NOISE_FLOOR * float(diagonal(kernel, x.double()).mean()))
+    # SGD never reaches the directions that float32 loses.
+    delicate = name != "sgd" and x.dtype != torch.float64
+    if name == "exact" or (delicate and rounding_error(kernel, x) > tolerance * noise):
+        x = x.double()
+
+    targets = torch.cat([prior(x).neg_(), y.T.to(x)])
+    if start is not None:
+        start = torch.nn.functional.pad(start.to(x), (0, len(x) - start.shape[1]))
+    problem = (DenseProblem if name == "exact" else KernelProblem)(
+        KernelMatrix(kernel, x, keep=name == "exact"),
+        targets,
+        noise,
+        settings.n_samples,
+        settings.seed,
+        None if name == "exact" else start,
+    )
+    return problem, name, tolerance
+
+
+def solve(problem: KernelProblem, name: str, tolerance: float, budget: Budget) -> Solution:
+    # On a hard problem the stochastic solvers would go on gaining a little for ever.
+    budget.unless_limited(max(100, 20_000 / problem.n_batches) if name == "sgd" else 1000)
+    solver = make_solver(name, problem)
+    with closing(budget):
+        shortfall = converge(solver, tolerance, budget)
+    weights = solver.solution()
+    if not weights.isfinite().all():
+        raise ValueError(
+            "The solve gave NaN or infinity. Check that the kernel is finite and positive "
+            "semi-definite at every input, or raise noise_std."
+        )
+    return Solution(
+        weights, problem.variance, name, tolerance, solver.error, shortfall, budget.passes
+    )

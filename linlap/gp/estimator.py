@@ -1,0 +1,60 @@
+"""A Gaussian process as a scikit-learn regressor."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from linlap.gp.fitting import fit
+from linlap.kernels import Matern52
+
+
+class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    """`gp.fit` around the targets' average, by default with a Matern 5/2 kernel that is learnt.
+
+    The arguments are those of `gp.fit`, in the data's own units. `posterior_` holds the result.
+    """
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        noise_std: float | None = None,
+        n_samples: int = 64,
+        solver: str = "auto",
+        max_minutes: float | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.kernel = kernel
+        self.noise_std = noise_std
+        self.n_samples = n_samples
+        self.solver = solver
+        self.max_minutes = max_minutes
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> "GPRegressor":
+        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, dtype=np.float64)
+        self.posterior_ = fit(
+            Matern52() if self.kernel is None else self.kernel,
+            X,
+            y,
+            noise_std=self.noise_std,
+            prior_mean="average",
+            n_samples=self.n_samples,
+            solver=self.solver,
+            max_minutes=self.max_minutes,
+            seed=check_random_state(self.random_state).randint(2**31 - 1),
+            progress=False,
+        )
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Return the mean, and perhaps the targets' standard deviation, with the noise in it."""
+        check_is_fitted(self)
+        X = validate_data(self, X, reset=False, dtype=np.float64)
+        if not return_std:
+            return self.posterior_.mean(X).detach().numpy()
+        prediction = self.posterior_.predict(X)
+        return prediction.mean.detach().numpy(), prediction.total_variance.detach().sqrt().numpy()

@@ -1,0 +1,71 @@
+"""`linlap.gp.fit`."""
+
+import math
+from numbers import Real
+from typing import Any, Literal
+
+from linlap.gp import inputs
+from linlap.gp.conditioning import Settings, choose_solver
+from linlap.gp.learning import learn
+from linlap.gp.posterior import Model, Posterior
+from linlap.gp.prior import draw_prior
+from linlap.gp.solving import TOLERANCES
+from linlap.kernels.base import as_kernel
+from linlap.likelihoods import Gaussian
+from linlap.solvers.budget import Budget
+from linlap.solvers.convergence import check_choice, check_limits
+
+
+def fit(
+    kernel: Any,
+    x: Any,
+    y: Any,
+    *,
+    noise_std: float | None = None,
+    prior_mean: float | Literal["average"] = 0.0,
+    n_samples: int = 64,
+    solver: str = "auto",
+    tolerance: float | None = None,
+    max_passes: float | None = None,
+    max_minutes: float | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Posterior:
+    """Return the posterior of f ~ GP(prior_mean, kernel), given y = f(x) + noise.
+
+    Args:
+        kernel: From `linlap.kernels`, or a function of (x1, x2) that returns their matrix.
+            Hyper-parameters that it leaves as None are learnt from the marginal likelihood.
+        x: The inputs, one to a row.
+        y: The targets, (points,) or (points, outputs). Outputs share the kernel and the noise.
+        noise_std: None has it learnt.
+        prior_mean: A number, or "average" for that of the targets.
+        n_samples: How many samples to draw.
+        solver: "exact", "cg", "dual", "sgd", or "auto" to choose by size.
+        tolerance: The relative error at which the solve stops.
+        max_passes: Stop, with a warning, after this many passes over the kernel's matrix.
+        max_minutes: Stop, with a warning, after this long.
+        seed: Fixes every random draw.
+        progress: Whether to show progress bars.
+    """
+    check_choice("solver", solver, ("auto", *TOLERANCES))
+    check_limits(n_samples, tolerance=tolerance, max_passes=max_passes, max_minutes=max_minutes)
+    level = Gaussian(noise_std).noise_std
+    if not isinstance(level, float | None):
+        raise ValueError("noise_std must be one number. Fit outputs that differ in it one by one.")
+    if prior_mean != "average" and not (isinstance(prior_mean, Real) and math.isfinite(prior_mean)):
+        raise ValueError(f"prior_mean must be a number or 'average', not {prior_mean!r}.")
+    settings = Settings(solver, tolerance, int(n_samples), int(seed))
+    budget = Budget(max_passes, max_minutes, progress)
+
+    with inputs.computing(getattr(x, "device", None)):
+        x, y = inputs.as_data(x, y)
+        choose_solver(solver, x, True)
+        kernel = inputs.checked_kernel(as_kernel(kernel), x)
+        table = y.reshape(len(y), -1)
+        mean = table.mean(0) if prior_mean == "average" else table[0] * 0 + float(prior_mean)
+        kernel, level = learn(kernel, x, table - mean, level, settings.seed, progress)
+        prior = draw_prior(kernel, x, settings.n_samples, settings.seed)
+        posterior = Model(prior, mean, level, x, y).solve(settings, budget)
+    posterior._warn_if_unconverged(budget)
+    return posterior

@@ -1,0 +1,81 @@
+"""Checks of the points, targets and kernel that a user gives."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from linlap import seeding
+from linlap.kernels.base import Kernel, in_any_precision
+
+
+@contextmanager
+def computing(device: Any) -> Iterator[None]:
+    """Undo the caller's inference mode and autocast, and record no gradients."""
+    kind = device.type if isinstance(device, torch.device) else "cpu"
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
+        yield
+
+
+def as_floats(values: Any, name: str) -> Tensor:
+    """Return a finite float32 or float64 tensor, with at least one axis."""
+    if not isinstance(values, Tensor):
+        array = np.asarray(values)
+        try:
+            values = torch.from_numpy(array.astype("f4" if array.dtype == "f4" else "f8", "C"))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"The {name} must be numbers ({error}). Encode any text.") from error
+    single = values.is_floating_point() and values.dtype != torch.float64
+    values = torch.atleast_1d(values).to(torch.float32 if single else torch.float64)
+    if not values.numel():
+        raise ValueError(f"The {name} are empty: their shape is {tuple(values.shape)}.")
+    if not values.isfinite().all():
+        row = int((~values.isfinite()).nonzero()[0, 0])
+        raise ValueError(
+            f"The {name} contain NaN or infinity, first in row {row}. Remove or fill in such rows."
+        )
+    return values
+
+
+def as_points(x: Any, like: Tensor | None = None) -> Tensor:
+    """Return one point to a row, shaped as those of `like` are. A vector is points on a line."""
+    x = as_floats(x, "inputs")
+    points = x[:, None] if x.ndim == 1 else x
+    if like is not None and points.shape[1:] != like.shape[1:]:
+        raise ValueError(
+            f"The training inputs have shape {tuple(like.shape)}, so these cannot have shape "
+            f"{tuple(x.shape)}. Give each point a row, with the same columns."
+        )
+    return points
+
+
+def as_data(x: Any, y: Any, like: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return private copies of the inputs, and of the targets in float64."""
+    x, y = as_points(x, like), as_floats(y, "targets")
+    if len(x) != len(y) or y.ndim > 2:
+        raise ValueError(
+            f"Inputs of shape {tuple(x.shape)} need targets of shape ({len(x)},) or ({len(x)}, "
+            f"outputs), but the targets have shape {tuple(y.shape)}."
+        )
+    return x.detach().clone(), y.detach().to(x.device, torch.float64, copy=True)
+
+
+def checked_kernel(kernel: Kernel, x: Tensor) -> Kernel:
+    """Return a kernel that works in either precision, having checked it on a few of the points."""
+    some = x[seeding.permutation(len(x), "check")[:24]]
+    kernel = in_any_precision(kernel, some)
+    square = kernel(some.double(), some.double())
+    slack = 1e-3 * square.abs().max()
+    if not (
+        slack > 0
+        and (square - square.T).abs().max() <= slack
+        and torch.linalg.eigvalsh(square)[0] >= -slack
+    ):
+        raise ValueError(
+            "The kernel's matrix on these inputs is not finite, symmetric, positive semi-definite "
+            "and other than zero. Check that the kernel is a valid covariance function."
+        )
+    return kernel

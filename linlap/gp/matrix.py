@@ -1,0 +1,103 @@
+"""Products with a kernel's matrix, in memory that is linear in the number of points."""
+
+import math
+from collections.abc import Generator
+
+import torch
+from torch import Tensor
+
+from linlap import seeding
+from linlap.kernels.base import Kernel
+
+_KEPT = 2**25  # entries; a matrix, or some rows of one, is kept whole up to this size
+
+
+def tile_side(x: Tensor) -> int:
+    """On a CPU a tile should stay in the cache, unless long inputs make copying them the cost."""
+    return 8192 if x.device.type == "cuda" else 384 if x[0].numel() <= 64 else 1024
+
+
+def cross(kernel: Kernel, weights: Tensor, sources: Tensor, points: Tensor) -> Tensor:
+    """Return sum_i weights[:, i] k(sources[i], points): (k, sources) -> (k, points)."""
+    side = tile_side(sources)
+    width = max(side, side**2 // len(sources))
+    depth = max(side, side**2 // len(points))
+    parts = []
+    for part in points.split(width):
+        total = weights.new_zeros(len(weights), len(part))
+        for some, factors in zip(sources.split(depth), weights.split(depth, dim=1), strict=True):
+            total.addmm_(factors, kernel(some, part))
+        parts.append(total)
+    return torch.cat(parts, dim=1)
+
+
+def tiled(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
+    """Return the whole matrix, without the kernel's temporary copies of it."""
+    side = tile_side(x1)
+    width, matrix = max(side, side**2 // len(x1)), x1.new_empty(len(x1), len(x2))
+    for i in range(0, len(x1), side):
+        for j in range(0, len(x2), width):
+            if x1 is x2 and width == side and j < i:
+                matrix[i : i + side, j : j + side] = matrix[j : j + side, i : i + side].T
+            else:
+                matrix[i : i + side, j : j + width] = kernel(x1[i : i + side], x2[j : j + width])
+    return matrix
+
+
+def diagonal(kernel: Kernel, x: Tensor) -> Tensor:
+    return torch.cat([kernel.diagonal(part) for part in x.split(4096)])
+
+
+def rounding_error(kernel: Kernel, x: Tensor) -> float:
+    """Estimate |E v| / |v| for the error E that the precision of `x` leaves in the matrix."""
+    some = x[seeding.permutation(len(x), "rounding")[:512]]
+    exact = kernel(some.double(), some.double())
+    errors = (kernel(some, some) - exact).square() + (torch.finfo(x.dtype).eps * exact).square()
+    own = float(errors.diagonal().mean())
+    return math.sqrt(own + len(x) * float(errors.fill_diagonal_(0).mean()))
+
+
+class KernelMatrix:
+    """K on the training points. Vectors are (k, points), in the precision of `x`."""
+
+    def __init__(self, kernel: Kernel, x: Tensor, keep: bool = False) -> None:
+        self.kernel, self.x = kernel, x
+        self.whole = tiled(kernel, x, x) if keep or len(x) ** 2 <= _KEPT else None
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def gram(self, ids: Tensor) -> Tensor:
+        if self.whole is not None:
+            return self.whole[ids[:, None], ids]
+        return self.kernel(self.x[ids], self.x[ids])
+
+    def kept_rows(self, ids: Tensor) -> Tensor | None:
+        """Return these rows, if they are few enough to hold."""
+        if self.whole is not None:
+            return self.whole[ids]
+        return tiled(self.kernel, self.x[ids], self.x) if len(ids) * len(self) <= _KEPT else None
+
+    def apply_rows(self, ids: Tensor, weights: Tensor) -> Tensor:
+        """Return these entries of K w."""
+        if self.whole is not None:
+            return weights @ self.whole[ids].T
+        return cross(self.kernel, weights, self.x, self.x[ids])
+
+    def product(self, vectors: Tensor) -> Generator[float, None, Tensor]:
+        """Return K v, yielding the passes as they are spent. Each tile serves its mirror too."""
+        if self.whole is not None:
+            yield 1.0
+            return vectors.to(self.whole) @ self.whole
+        side = tile_side(self.x)
+        points = self.x.split(side)
+        parts = [part.to(self.x).contiguous() for part in vectors.split(side, dim=1)]
+        totals = [torch.zeros_like(part) for part in parts]
+        for i, some in enumerate(points):
+            for j in range(i + 1):
+                tile = self.kernel(some, points[j])
+                totals[j].addmm_(parts[i], tile)
+                if j < i:
+                    totals[i].addmm_(parts[j], tile.T)
+            yield (i + 1) / math.comb(len(points) + 1, 2)
+        return torch.cat(totals, dim=1)

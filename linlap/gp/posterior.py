@@ -1,0 +1,222 @@
+"""The posterior of a Gaussian process: predictions, updates and its file."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from linlap import seeding, storage
+from linlap.gp import inputs
+from linlap.gp.conditioning import Settings, Solution, set_up, solve
+from linlap.gp.matrix import cross, tiled
+from linlap.gp.prior import PriorFunctions
+from linlap.gp.problem import DenseProblem, noisy_factor
+from linlap.gp.variance import DenseVariance, SubspaceVariance, Variance
+from linlap.kernels import Kernel, names
+from linlap.kernels.base import as_kernel
+from linlap.likelihoods import Gaussian
+from linlap.prediction import Prediction
+from linlap.solvers.budget import Budget
+from linlap.solvers.convergence import check_limits, warn_unconverged
+
+_KIND, _VERSION = "gaussian process", 1
+
+
+@dataclass(frozen=True)
+class Model:
+    """The prior and the data. `y` has the user's shape, and `mean` one entry for each output."""
+
+    prior: PriorFunctions
+    mean: Tensor
+    noise_std: float
+    x: Tensor
+    y: Tensor
+
+    def solve(self, settings: Settings, budget: Budget, start: Tensor | None = None) -> "Posterior":
+        residuals = self.y.reshape(len(self.x), -1) - self.mean
+        problem, name, tolerance = set_up(
+            self.prior, self.x, residuals, self.noise_std, settings, start
+        )
+        solution = solve(problem, name, tolerance, budget)
+        factor = problem.factor if isinstance(problem, DenseProblem) else None
+        return Posterior(self, settings, solution, factor)
+
+
+class Posterior:
+    """A mean and samples that can be evaluated anywhere. `gp.fit` and `gp.load` make one."""
+
+    def __init__(
+        self, model: Model, settings: Settings, solution: Solution, factor: Tensor | None = None
+    ) -> None:
+        self.notes: dict[str, Any] = {}  # the user's own JSON, saved with the posterior
+        self._model, self._settings, self._solution = model, settings, solution
+        self._x = model.x.to(solution.weights.dtype)
+        self._variance: Variance | None = None
+        if factor is not None:
+            self._variance = DenseVariance(model.prior.kernel, self._x, factor)
+
+    def __repr__(self) -> str:
+        return (
+            f"Posterior({len(self._x):,} points, {self.n_samples} samples, solver "
+            f"{self.solver!r}, converged={self.converged})"
+        )
+
+    @property
+    def kernel(self) -> Kernel:
+        """The kernel, with the hyper-parameters that were learnt filled in."""
+        return self._model.prior.kernel
+
+    @property
+    def noise_std(self) -> float:
+        return self._model.noise_std
+
+    @property
+    def n_samples(self) -> int:
+        return self._settings.n_samples
+
+    @property
+    def solver(self) -> str:
+        return self._solution.solver
+
+    @property
+    def converged(self) -> bool:
+        return self._solution.shortfall is None
+
+    @property
+    def error(self) -> float:
+        """The solve's estimate of its relative error; infinite if it stopped in its first pass."""
+        return self._solution.error
+
+    @property
+    def passes(self) -> float:
+        """How many times the last solve went over the kernel's matrix."""
+        return self._solution.passes
+
+    @property
+    def representer_weights(self) -> Tensor:
+        """(K + noise)^-1 (y - prior mean), shaped like y: the mean is kernel(x, inputs) @ these."""
+        return self._solution.weights[self.n_samples :].T.reshape(self._model.y.shape).clone()
+
+    def predict(self, x: Any) -> Prediction:
+        """Return the mean and the samples. They are differentiable in inputs that require it."""
+        x = inputs.as_points(x, self._x)
+        with torch.autocast(self._x.device.type, enabled=False):
+            parts = [self._predict(part) for part in x.to(self._x).split(1024)]
+        mean, deviations, variance = (
+            None if part[0] is None else torch.cat(part, dim=-1).to(x.dtype)
+            for part in zip(*parts, strict=True)
+        )
+        assert mean is not None and deviations is not None
+        shape = (len(x), *self._model.y.shape[1:])
+        return Prediction(
+            mean.T.reshape(shape),
+            self._for_each_output(deviations).reshape(-1, *shape),
+            Gaussian(self.noise_std, shared_noise=True),
+            known_variance=None if variance is None else variance.expand_as(mean).T.reshape(shape),
+        )
+
+    def mean(self, x: Any) -> Tensor:
+        """Return `predict(x).mean`, without the work of the samples and the variances."""
+        x = inputs.as_points(x, self._x)
+        with torch.autocast(self._x.device.type, enabled=False):
+            weights = self._solution.weights[self.n_samples :]
+            means = cross(self.kernel, weights, self._x, x.to(self._x)).T + self._model.mean
+        return means.reshape(len(x), *self._model.y.shape[1:]).to(x.dtype)
+
+    def _samples(self, x: Tensor, which: slice) -> Tensor:
+        """Return some samples of a lone output, up to a constant: (samples, points)."""
+        if self._model.prior.approximate:
+            return self.predict(x).samples[which]
+        x, weights = x.to(self._x), self._solution.weights
+        weights = weights[: self.n_samples][which] + weights[self.n_samples]
+        return cross(self.kernel, weights, self._x, x) + self._model.prior(x, which)
+
+    def _predict(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        prior, count = self._model.prior, self.n_samples
+        values = cross(self.kernel, self._solution.weights, self._x, x)
+        deviations, variance = values[:count] + prior(x), None
+        if prior.approximate or self.solver == "exact":
+            variance = self._variance_function()(x).clamp(min=1e-30)
+        if prior.approximate:
+            assert variance is not None
+            deviations = deviations * (variance / (deviations.square().mean(0) + 1e-30)).sqrt()
+        return values[count:] + self._model.mean[:, None], deviations, variance
+
+    def _variance_function(self) -> Variance:
+        if self._variance is None:
+            kernel, x, noise = self.kernel, self._x, self._solution.noise
+            with torch.inference_mode(False), torch.no_grad():
+                if self.solver == "exact":
+                    factor = noisy_factor(tiled(kernel, x, x), noise)
+                    self._variance = DenseVariance(kernel, x, factor)
+                else:
+                    self._variance = SubspaceVariance(kernel, x, noise)
+        return self._variance
+
+    def _for_each_output(self, deviations: Tensor) -> Tensor:
+        """Outputs share one covariance, so each takes the same draws in another order and sign."""
+        outputs = len(self._model.mean)
+        signs = seeding.normal((outputs, self.n_samples, 1), deviations, "outputs").sign()
+        signs[0] = 1
+        return torch.stack([signs[c] * deviations.roll(c, 0) for c in range(outputs)], dim=-1)
+
+    def update(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        max_passes: float | None = None,
+        max_minutes: float | None = None,
+        progress: bool = True,
+    ) -> "Posterior":
+        """Add points, in place, and return self. The solve starts from the present weights."""
+        check_limits(self.n_samples, max_passes=max_passes, max_minutes=max_minutes)
+        budget, old = Budget(max_passes, max_minutes, progress), self._model
+        with inputs.computing(old.x.device):
+            x, y = inputs.as_data(x, y, old.x)
+            if y[0].numel() != len(old.mean):
+                raise ValueError(
+                    f"The training targets have shape {tuple(old.y.shape)}, so these cannot have "
+                    f"shape {tuple(y.shape)}. Give the same outputs."
+                )
+            y = y.to(old.y).reshape(len(y), *old.y.shape[1:])
+            model = replace(old, x=torch.cat([old.x, x.to(old.x)]), y=torch.cat([old.y, y]))
+            updated = model.solve(self._settings, budget, self._solution.weights)
+        vars(self).update(vars(updated), notes=self.notes)
+        self._warn_if_unconverged(budget)
+        return self
+
+    def _warn_if_unconverged(self, budget: Budget) -> None:
+        solution = self._solution
+        if solution.shortfall is not None:
+            warn_unconverged(solution.shortfall, budget, solution.error, solution.tolerance)
+
+    def save(self, path: str | Path) -> None:
+        """Write one safetensors file, which holds the training data too."""
+        model = self._model
+        tensors: dict[str, Tensor] = {}
+        record = {
+            "kernel": names.describe(self.kernel, model.x),
+            "model": vars(model) | {"prior": model.prior.numbers},
+            "settings": asdict(self._settings),
+            "solution": vars(self._solution),
+        }
+        packed = storage.pack(record, tensors) | {"notes": self.notes}
+        storage.write(path, _KIND, _VERSION, tensors, packed)
+
+
+def load(path: str | Path, kernel: Any = None, device: torch.device | str = "cpu") -> Posterior:
+    """Read a saved posterior. A kernel that holds your own code must be given again."""
+    with inputs.computing(torch.device(device)):
+        tensors, packed = storage.read(path, _KIND, _VERSION)
+        notes = packed.pop("notes")
+        record = storage.unpack(packed, {name: value.to(device) for name, value in tensors.items()})
+        x, solution = record["model"]["x"], Solution(**record["solution"])
+        kernel = names.rebuild(record["kernel"], None if kernel is None else as_kernel(kernel), x)
+        prior = PriorFunctions(inputs.checked_kernel(kernel, x), record["model"]["prior"])
+        model = Model(**record["model"] | {"prior": prior})
+        posterior = Posterior(model, Settings(**record["settings"]), solution)
+    posterior.notes = notes
+    return posterior

@@ -1,0 +1,127 @@
+"""Parallel Thompson sampling: each point to try is the maximum of one posterior sample."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from linlap import seeding
+from linlap.gp import inputs
+from linlap.gp.fitting import fit
+from linlap.gp.posterior import Posterior
+from linlap.kernels import Matern52
+from linlap.kernels.base import as_kernel
+
+_CANDIDATES, _STARTS, _STEPS = 2048, 3, 40
+_RELEARN = 1.2  # the growth in the data after which the hyper-parameters are learnt again
+
+
+class Thompson:
+    """Looks for the maximum of a noisy function on a box, in batches.
+
+    `bounds` has a (low, high) pair for each input. The options are those of `gp.fit`, such as
+    `noise_std`, `solver` and `max_minutes`.
+    """
+
+    def __init__(self, bounds: Any, kernel: Any = None, *, seed: int = 0, **options: Any) -> None:
+        box = torch.atleast_2d(inputs.as_floats(bounds, "bounds"))
+        if box.ndim != 2 or box.shape[1] != 2 or (box[:, 0] > box[:, 1]).any():
+            raise ValueError(
+                f"bounds must have a (low, high) pair for each input; got {box.tolist()}."
+            )
+        self.posterior: Posterior | None = None  # the one that the last `ask` drew from
+        self.x, self.y = box.new_empty(0, len(box)), box.new_empty(0)
+        self._box, self._seed, self._asked = box, seed, 0
+        self._kernel = Matern52() if kernel is None else as_kernel(kernel)
+        self._options = {"prior_mean": "average", "progress": False} | options
+        self._learnt_from = 0
+        # Wrong options should fail now, and not after the first costly evaluations.
+        trial = {"noise_std": 1.0, "solver": "exact"}
+        fit(self._kernel, box.T, [0.0, 1.0], n_samples=2, **trial | self._options)
+
+    def tell(self, x: Any, y: Any) -> None:
+        """Record the values `y` that were observed at the points `x`."""
+        x = inputs.as_floats(x, "inputs")
+        x, y = inputs.as_data(x[None] if x.shape == (len(self._box),) else x, y, self.x)
+        if y[0].numel() != 1:
+            raise ValueError(
+                f"Give one value for each point, not targets of shape {tuple(y.shape)}."
+            )
+        self.x = torch.cat([self.x, x.to(self.x)])
+        self.y = torch.cat([self.y, y.flatten().to(self.y)])
+
+    @property
+    def best(self) -> tuple[Tensor, float]:
+        """The point with the highest observed value, and that value."""
+        if not len(self.y):
+            raise ValueError("Nothing has been observed yet. Call tell first.")
+        return self.x[self.y.argmax()].clone(), float(self.y.max())
+
+    def ask(self, count: int = 1) -> Tensor:
+        """Return `count` points to try, (count, inputs). The first few are drawn at random."""
+        if not isinstance(count, Integral) or count < 1:
+            raise ValueError(f"count must be a whole number, at least 1; got {count!r}.")
+        self._asked += 1
+        generator = seeding.generator(self._seed, "ask", self._asked)
+        if len(self.y) < len(self._box) + 2 or self.y.min() == self.y.max():
+            return uniform(self._box, count, generator)
+        kernel, options = self._kernel, self._options
+        if self.posterior is not None and len(self.y) < _RELEARN * self._learnt_from:
+            kernel, options = (
+                self.posterior.kernel,
+                options | {"noise_std": self.posterior.noise_std},
+            )
+        else:
+            self._learnt_from = len(self.y)
+        # Fresh samples each time: the old ones chose the new data, so are not independent of it.
+        seed = generator.initial_seed()
+        posterior = fit(kernel, self.x, self.y, n_samples=max(count, 2), seed=seed, **options)
+        self.posterior = posterior
+        promising = self.x[self.y.topk(min(64, len(self.y))).indices]
+        return maximise(posterior._samples, count, self._box, promising, generator)
+
+
+def uniform(box: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    shares = torch.rand(count, len(box), generator=generator, dtype=torch.float64, device="cpu")
+    return torch.lerp(box[:, 0], box[:, 1], shares.to(box))
+
+
+def maximise(
+    functions: Callable[[Tensor, slice], Tensor],
+    count: int,
+    box: Tensor,
+    promising: Tensor,
+    generator: torch.Generator,
+) -> Tensor:
+    """Return where each function is highest. `functions(x, which)` is (functions, points)."""
+    low, high = box.T
+    with inputs.computing(box.device):
+        near = promising.repeat(_CANDIDATES // 2 // len(promising), 1)
+        pull = uniform(box.new_tensor([[0.0, 0.5]]), len(near), generator) ** 2
+        near = near.lerp(uniform(box, len(near), generator), pull).clamp(low, high)
+        candidates = torch.cat([uniform(box, _CANDIDATES // 2, generator), near])
+        starts = candidates[functions(candidates, slice(count)).topk(_STARTS).indices]
+        groups = [slice(first, min(first + 32, count)) for first in range(0, count, 32)]
+        return torch.cat([_climb(functions, which, starts[which], low, high) for which in groups])
+
+
+def _climb(
+    functions: Callable[[Tensor, slice], Tensor], which: slice, x: Tensor, low: Tensor, high: Tensor
+) -> Tensor:
+    """Climb from (functions, starts, inputs) by Rprop, whose steps need no scale of the values."""
+    own = torch.arange(len(x), device=x.device)
+    best, highest = x, x.new_full(x.shape[:2], -torch.inf)
+    step, last = (0.02 * (high - low)).expand_as(x), torch.zeros_like(x)
+    for _ in range(_STEPS):
+        with torch.enable_grad():
+            point = x.clone().requires_grad_()
+            values = functions(point.flatten(0, 1), which).view(len(x), len(x), -1)[own, own]
+            signs = torch.autograd.grad(values.sum(), point)[0].sign()
+        best = torch.where((values > highest)[..., None], x, best)
+        highest = highest.maximum(values.to(highest))
+        turned = signs * last < 0
+        step = (step * torch.where(turned, 0.5, 1 + 0.2 * last.abs())).minimum((high - low) / 4)
+        x, last = (x + step * signs).clamp(low, high), signs * ~turned
+    return best[own, highest.argmax(1)]

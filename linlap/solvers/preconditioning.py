@@ -1,0 +1,74 @@
+"""Approximate inverses of a Gram matrix plus noise."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+Preconditioner = Callable[[Tensor], Tensor]  # (k, rows) -> (k, rows), symmetric and positive
+
+
+class Whitening(Protocol):
+    """A matrix W whose W'W is the inverse of a covariance. It acts on each of k vectors."""
+
+    def apply(self, vectors: Tensor) -> Tensor: ...
+
+    def transpose(self, vectors: Tensor) -> Tensor: ...
+
+
+class Diagonal:
+    def __init__(self, variances: Tensor) -> None:
+        self._scale = variances.rsqrt()
+
+    def apply(self, vectors: Tensor) -> Tensor:
+        return vectors * self._scale
+
+    transpose = apply
+
+
+class LowRank:
+    """The inverse of F'F + S by Woodbury's identity, for F of few rows and a whitening of S."""
+
+    def __init__(self, factor: Tensor, rest: Whitening) -> None:
+        self._rest = rest
+        self._factor = rest.apply(factor)
+        self._values, self._vectors = spectrum(self._factor)
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        white = self._rest.apply(vectors)
+        inner = (white @ self._factor.T).double() @ self._vectors / (1 + self._values)
+        inner = (inner @ self._vectors.T).to(white.dtype)
+        return self._rest.transpose(white.addmm_(inner, self._factor, alpha=-1))
+
+
+def spectrum(factor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rising eigenvalues, and the eigenvectors, of F F' in float64."""
+    gram = factor.new_zeros(len(factor), len(factor), dtype=torch.float64)
+    for part in factor.split(8192, dim=1):
+        gram.addmm_(part.double(), part.double().T)
+    values, vectors = torch.linalg.eigh(gram)
+    return values.clamp(min=0), vectors
+
+
+def inverse_root(gram: Tensor, floor: float) -> Tensor:
+    """Return R with R gram R' = I, leaving out eigenvalues below `floor` times the largest."""
+    values, vectors = torch.linalg.eigh((gram + gram.T).double() / 2)
+    kept = values > floor * values[-1].clamp(min=1e-300)
+    return (vectors[:, kept] * values[kept].rsqrt()).T.to(gram.dtype)
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """Factorise matrices that rounding may have left indefinite. They may be overwritten."""
+    diagonal = matrix.diagonal(dim1=-2, dim2=-1)
+    jitter = 1e-13 * diagonal.abs().mean(-1, keepdim=True)
+    for _ in range(6):
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        if not failed.any():
+            return factor
+        diagonal += jitter * (failed > 0)[..., None]
+        jitter *= 100
+    raise ValueError(
+        "The kernel's matrix is not positive semi-definite. Check that the kernel is a valid "
+        "covariance function and that its values are finite."
+    )
