@@ -1,4 +1,4 @@
-"""The commands: demo, fit, evaluate and predict."""
+"""The commands: demo, fit, evaluate and predict, and the group gp."""
 
 import json
 import sys
@@ -12,10 +12,11 @@ from torch import nn
 
 import linlap
 from linlap import storage
-from linlap.cli import datasets
+from linlap.cli import datasets, gp
 from linlap.cli.datasets import Examples
 from linlap.cli.demo import run_demo
 from linlap.cli.networks import load_network
+from linlap.cli.options import Device, Json, MaxMinutes, MaxPasses, Quiet, Samples, Sheet, check_output, option, writing
 from linlap.cli.preparation import Preparation, parse_numbers
 from linlap.cli.report import write_report
 from linlap.cli.sheet import write_predictions
@@ -24,25 +25,19 @@ from linlap.cli.summary import check_classes, describe, tuning_table
 app = typer.Typer(
     help=linlap.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
+app.add_typer(gp.app, name="gp")
 
 
-def _option(text: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=text, **settings)
-
-
-Model = Annotated[str, _option("resnet20, resnet8, a torchvision name, or module:callable.")]
-Checkpoint = Annotated[Path | None, _option("The trained weights: .safetensors, .pt or .ckpt.")]
-Data = Annotated[str, _option("cifar100, a folder of class folders, or a .npz file with x and y.")]
-Limit = Annotated[int | None, _option("Use only this many examples, chosen at random.", min=1)]
-Device = Annotated[str, _option("Where the model runs.")]
-Json = Annotated[bool, _option("Print JSON instead of a table.", "--json")]
-Quiet = Annotated[bool, _option("Show no progress.", "--quiet")]
+Model = Annotated[str, option("resnet20, resnet8, a torchvision name, or module:callable.")]
+Checkpoint = Annotated[Path | None, option("The trained weights: .safetensors, .pt or .ckpt.")]
+Data = Annotated[str, option("cifar100, a folder of class folders, or a .npz file with x and y.")]
+Limit = Annotated[int | None, option("Use only this many examples, chosen at random.", min=1)]
 Saved = Annotated[Path, typer.Argument(help="The file that `linlap fit` wrote.")]
 
 
 @app.command()
 def demo(
-    figure: Annotated[Path, _option("Where to save the figure.")] = Path("linlap-demo.png"),
+    figure: Annotated[Path, option("Where to save the figure.")] = Path("linlap-demo.png"),
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
@@ -65,34 +60,34 @@ def demo(
 def fit(
     model: Model,
     data: Data,
-    out: Annotated[Path, _option("Where to save the posterior.")] = Path("posterior.safetensors"),
+    out: Annotated[Path, option("Where to save the posterior.")] = Path("posterior.safetensors"),
     checkpoint: Checkpoint = None,
     likelihood: Annotated[
-        str, _option("Or binary, regression, heteroscedastic.")
+        str, option("Or binary, regression, heteroscedastic.")
     ] = "classification",
     limit: Limit = None,
-    mean: Annotated[str | None, _option("Of the images in training, as 0.49,0.48,0.45.")] = None,
-    std: Annotated[str | None, _option("Of the images in training.")] = None,
-    size: Annotated[int | None, _option("Resize and crop images to this side.", min=1)] = None,
+    mean: Annotated[str | None, option("Of the images in training, as 0.49,0.48,0.45.")] = None,
+    std: Annotated[str | None, option("Of the images in training.")] = None,
+    size: Annotated[int | None, option("Resize and crop images to this side.", min=1)] = None,
     classes: Annotated[
-        Path | None, _option("Class names in the model's order, one a line.")
+        Path | None, option("Class names in the model's order, one a line.")
     ] = None,
-    weights: Annotated[list[str] | None, _option("last_layer, or a glob; repeatable.")] = None,
-    prior: Annotated[str, _option("g or isotropic.")] = "g",
-    prior_precision: Annotated[float | None, _option("Fix it rather than tune it.")] = None,
-    per_layer: Annotated[bool, _option("Tune a precision for each layer.", "--per-layer")] = False,
-    samples: Annotated[int, _option("How many posterior samples to draw.")] = 32,
-    solver: Annotated[str, _option("auto, dual, sgd or exact.")] = "auto",
-    max_passes: Annotated[float | None, _option("Stop after this many passes.")] = None,
-    max_minutes: Annotated[float | None, _option("Stop after this long.")] = None,
-    state: Annotated[Path | None, _option("Keep progress here; run again to resume.")] = None,
+    weights: Annotated[list[str] | None, option("last_layer, or a glob; repeatable.")] = None,
+    prior: Annotated[str, option("g or isotropic.")] = "g",
+    prior_precision: Annotated[float | None, option("Fix it rather than tune it.")] = None,
+    per_layer: Annotated[bool, option("Tune a precision for each layer.", "--per-layer")] = False,
+    samples: Samples = 32,
+    solver: Annotated[str, option("auto, dual, sgd or exact.")] = "auto",
+    max_passes: MaxPasses = None,
+    max_minutes: MaxMinutes = None,
+    state: Annotated[Path | None, option("Keep progress here; run again to resume.")] = None,
     seed: int = 0,
     device: Device = "cpu",
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
     """Fit a posterior to a trained network and its training data."""
-    _check_output(out, checkpoint, Path(data), state, classes)
+    check_output(out, checkpoint, Path(data), state, classes)
     if per_layer and prior_precision is not None:
         raise ValueError("--per-layer tunes the precision that --prior-precision fixes. Give one.")
     network, preparation = load_network(model, checkpoint, device)
@@ -148,9 +143,9 @@ def evaluate(
     data: Data,
     checkpoint: Checkpoint = None,
     limit: Limit = None,
-    report: Annotated[Path | None, _option("Also write an HTML page with plots.")] = None,
-    ood: Annotated[str | None, _option("Unfamiliar inputs for the report, as cifar10.")] = None,
-    report_limit: Annotated[int, _option("Images for its shift and OOD parts.", min=2)] = 500,
+    report: Annotated[Path | None, option("Also write an HTML page with plots.")] = None,
+    ood: Annotated[str | None, option("Unfamiliar inputs for the report, as cifar10.")] = None,
+    report_limit: Annotated[int, option("Images for its shift and OOD parts.", min=2)] = 500,
     device: Device = "cpu",
     as_json: Json = False,
     quiet: Quiet = False,
@@ -159,7 +154,7 @@ def evaluate(
     if ood and not report:
         raise ValueError("--ood adds a section to the report. Give --report too.")
     if report:
-        _check_output(report, posterior, checkpoint, Path(data))
+        check_output(report, posterior, checkpoint, Path(data))
     loaded, open_data = _load(posterior, *load_network(model, checkpoint, device))
     examples = open_data(data).limited(limit)
     unfamiliar = open_data(ood, labelled=False).limited(report_limit) if ood else None
@@ -174,11 +169,11 @@ def evaluate(
 def predict(
     posterior: Saved,
     model: Model,
-    data: Annotated[str, _option("cifar100, an image, a folder of images, or a .npz file with x.")],
+    data: Annotated[str, option("cifar100, an image, a folder of images, or a .npz file with x.")],
     checkpoint: Checkpoint = None,
-    out: Annotated[Path | None, _option("The CSV file; by default, standard output.")] = None,
+    out: Sheet = None,
     all_classes: Annotated[
-        bool, _option("Add every class's probability.", "--all-classes")
+        bool, option("Add every class's probability.", "--all-classes")
     ] = False,
     limit: Limit = None,
     device: Device = "cpu",
@@ -186,14 +181,18 @@ def predict(
 ) -> None:
     """Write predictions and their uncertainty as CSV."""
     if out:
-        _check_output(out, posterior, checkpoint, Path(data))
+        check_output(out, posterior, checkpoint, Path(data))
     loaded, open_data = _load(posterior, *load_network(model, checkpoint, device))
     examples = open_data(data, labelled=False).limited(limit)
-    if out is None:
-        write_predictions(loaded, examples, sys.stdout, all_classes, not quiet)
-        return
-    with storage.replacing(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        write_predictions(loaded, examples, file, all_classes, not quiet)
+    with writing(out) as file:
+        write_predictions(
+            lambda rows: loaded.predict(examples.inputs(rows.start, rows.stop)),
+            examples.names,
+            file,
+            not quiet,
+            classes=examples.classes,
+            all_classes=all_classes,
+        )
 
 
 def _load(path: Path, network: nn.Module, usual: Preparation) -> tuple[linlap.Posterior, Any]:
@@ -207,12 +206,6 @@ def _load(path: Path, network: nn.Module, usual: Preparation) -> tuple[linlap.Po
         )
 
     return posterior, open_data
-
-
-def _check_output(path: Path, *others: Path | None) -> None:
-    target = storage.check_writable(path).resolve()
-    if any(other is not None and other.expanduser().resolve() == target for other in others):
-        raise ValueError(f"{path} is also one of this command's other files. Write somewhere else.")
 
 
 def main() -> None:

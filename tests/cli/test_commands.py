@@ -27,22 +27,6 @@ NAMES = ["=1+1", "B", "c, d", "d", "e", "f", "g", "h", "i", "é"]
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """Run a command in a scratch folder, and return its output or its error."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*args, fails=False):
-        monkeypatch.setattr(sys, "argv", ["linlap", *map(str, args), "--quiet"])
-        with pytest.raises(SystemExit) as stop:
-            app.main()
-        assert bool(stop.value.code) == fails, stop.value.code
-        return stop.value.code if fails else capsys.readouterr().out
-
-    return run
-
-
-@pytest.fixture
 def digits(tmp_path):
     """Sixty digits as data.npz and as class folders."""
     x, y = (part[:60] for part in models.digits_data()[1])

@@ -1,0 +1,141 @@
+"""`linlap gp`: Gaussian process regression on a CSV table."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from linlap import gp, kernels
+from linlap.cli.options import (
+    Device,
+    Json,
+    MaxMinutes,
+    MaxPasses,
+    Quiet,
+    Samples,
+    Sheet,
+    check_output,
+    option,
+    writing,
+)
+from linlap.cli.sheet import write_predictions
+from linlap.cli.table import read_table
+from linlap.metrics import format_table
+from linlap.solvers.convergence import check_choice
+
+app = typer.Typer(help="Gaussian process regression on a CSV table.", no_args_is_help=True)
+
+_KERNELS = {
+    kind.__name__.lower(): kind
+    for kind in (kernels.Matern52, kernels.Matern32, kernels.Matern12, kernels.RBF)
+}
+Csv = Annotated[Path, typer.Argument(help="A CSV file with a row for each point.")]
+NoHeader = Annotated[bool, option("The columns have no names: call them 1, 2, ...", "--no-header")]
+DecimalComma = Annotated[bool, option("Numbers are written as 1,5.", "--decimal-comma")]
+
+
+@app.command()
+def fit(
+    table: Csv,
+    target: Annotated[str | None, option("The column to predict; by default, the last.")] = None,
+    ignore: Annotated[list[str] | None, option("A column that is no input; repeatable.")] = None,
+    out: Annotated[Path, option("Where to save the posterior.")] = Path("gp.safetensors"),
+    kernel: Annotated[str, option(f"One of {', '.join(_KERNELS)}.")] = "matern52",
+    noise_std: Annotated[float | None, option("In the target's units; learnt if left out.")] = None,
+    samples: Samples = 64,
+    solver: Annotated[str, option("auto, exact, cg, dual or sgd.")] = "auto",
+    max_passes: MaxPasses = None,
+    max_minutes: MaxMinutes = None,
+    seed: int = 0,
+    no_header: NoHeader = False,
+    decimal_comma: DecimalComma = False,
+    device: Device = "cpu",
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Learn the kernel and the noise from a table, and save the posterior."""
+    check_output(out, table)
+    check_choice("--kernel", kernel.lower(), tuple(_KERNELS))
+    data = read_table(table, [target] if target else [], not no_header, decimal_comma)
+    target = data.names[data.find(target) if target else -1]
+    left_out = {data.find(name) for name in [target, *(ignore or [])]}
+    inputs = [name for place, name in enumerate(data.names) if place not in left_out]
+    if not inputs:
+        raise ValueError(
+            f"{table} has no input columns beside {target!r}. Separate its columns with commas, "
+            "semicolons or tabs."
+        )
+    values = data.numbers([*inputs, target]).to(device)
+    # A constant column says nothing of how the target changes with it.
+    varying = (values.amax(0) > values.amin(0))[:-1].tolist()
+    if not any(varying):
+        raise ValueError(f"Every row of {table} has the same inputs, so there is nothing to fit.")
+    used = [name for name, varies in zip(inputs, varying, strict=True) if varies]
+    posterior = gp.fit(
+        _KERNELS[kernel.lower()](),
+        values[:, :-1][:, varying],
+        values[:, -1],
+        noise_std=noise_std,
+        prior_mean="average",
+        n_samples=samples,
+        solver=solver,
+        max_passes=max_passes,
+        max_minutes=max_minutes,
+        seed=seed,
+        progress=not quiet,
+    )
+    posterior.notes = {"inputs": used, "target": target}
+    posterior.save(out)
+    constant = [name for name in inputs if name not in used]
+    summary = _describe(posterior) | {"rows": len(values), "constant_columns": constant}
+    print(json.dumps(summary, indent=2) if as_json else f"{_text(summary)}\n{posterior}\nSaved {out}.")
+
+
+def _describe(posterior: gp.Posterior) -> dict[str, Any]:
+    learnt = vars(posterior.kernel)
+    lengths = torch.tensor(learnt["lengthscale"], dtype=torch.float64).flatten().tolist()
+    return {
+        "target": posterior.notes["target"],
+        "solver": posterior.solver,
+        "converged": posterior.converged,
+        "noise_std": posterior.noise_std,
+        "signal_std": learnt["signal_std"],
+        "lengthscales": dict(zip(posterior.notes["inputs"], lengths, strict=True)),
+    }
+
+
+def _text(summary: dict[str, Any]) -> str:
+    rows = [["target", summary["target"]]]
+    rows += [[name.replace("_", " "), f"{summary[name]:.4g}"] for name in ("noise_std", "signal_std")]
+    rows += [[f"length-scale of {name}", f"{v:.4g}"] for name, v in summary["lengthscales"].items()]
+    return format_table(rows + [[name, "constant: left out"] for name in summary["constant_columns"]])
+
+
+@app.command()
+def predict(
+    posterior: Annotated[Path, typer.Argument(help="The file that `linlap gp fit` wrote.")],
+    table: Csv,
+    out: Sheet = None,
+    level: Annotated[float, option("The probability that the interval holds.")] = 0.9,
+    no_header: NoHeader = False,
+    decimal_comma: DecimalComma = False,
+    device: Device = "cpu",
+    quiet: Quiet = False,
+) -> None:
+    """Write each row's prediction and interval, in the target's units, as CSV."""
+    if out:
+        check_output(out, posterior, table)
+    loaded = gp.load(posterior, device=device)
+    if "inputs" not in loaded.notes:
+        raise ValueError(
+            f"{posterior} does not name its input columns, as `linlap gp fit` did not write it. "
+            "Load it with linlap.gp.load, and set notes['inputs'] or predict from Python."
+        )
+    inputs = loaded.notes["inputs"]
+    x = read_table(table, inputs, not no_header, decimal_comma).numbers(inputs)
+    with writing(out) as file:
+        write_predictions(
+            lambda rows: loaded.predict(x[rows]), range(1, len(x) + 1), file, not quiet, level=level
+        )

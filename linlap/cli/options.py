@@ -1,0 +1,40 @@
+"""Options and checks that several commands share."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+import typer
+
+from linlap import storage
+
+
+def option(text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, **settings)
+
+
+Device = Annotated[str, option("Where the model runs.")]
+Json = Annotated[bool, option("Print JSON instead of a table.", "--json")]
+Quiet = Annotated[bool, option("Show no progress.", "--quiet")]
+Samples = Annotated[int, option("How many posterior samples to draw.")]
+MaxPasses = Annotated[float | None, option("Stop after this many passes.")]
+MaxMinutes = Annotated[float | None, option("Stop after this long.")]
+Sheet = Annotated[Path | None, option("The CSV file; by default, standard output.")]
+
+
+def check_output(path: Path, *others: Path | None) -> None:
+    target = storage.check_writable(path).resolve()
+    if any(other is not None and other.expanduser().resolve() == target for other in others):
+        raise ValueError(f"{path} is also one of this command's other files. Write somewhere else.")
+
+
+@contextmanager
+def writing(path: Path | None) -> Iterator[TextIO]:
+    """Yield standard output, or a file that appears only when it is complete."""
+    if path is None:
+        yield sys.stdout
+        return
+    with storage.replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        yield file
