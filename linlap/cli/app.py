@@ -16,7 +16,18 @@ from linlap.cli import datasets, gp
 from linlap.cli.datasets import Examples
 from linlap.cli.demo import run_demo
 from linlap.cli.networks import load_network
-from linlap.cli.options import Device, Json, MaxMinutes, MaxPasses, Quiet, Samples, Sheet, check_output, option, writing
+from linlap.cli.options import (
+    Device,
+    Json,
+    MaxMinutes,
+    MaxPasses,
+    Quiet,
+    Samples,
+    Sheet,
+    check_output,
+    option,
+    writing,
+)
 from linlap.cli.preparation import Preparation, parse_numbers
 from linlap.cli.report import write_report
 from linlap.cli.sheet import write_predictions

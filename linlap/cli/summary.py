@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from linlap import Posterior
+from linlap.autodiff.network import Network
 from linlap.cli.datasets import Examples
 from linlap.laplace.checks import checked_outputs
-from linlap.laplace.network import Network
 from linlap.metrics import format_table
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from linlap import seeding
+from linlap.autodiff.inputs import Inputs, count, take, tensors
+from linlap.autodiff.network import Network
 from linlap.laplace.data import Source
-from linlap.laplace.inputs import Inputs, count, take, tensors
-from linlap.laplace.network import Network
 from linlap.likelihoods import Bernoulli, Categorical, Likelihood
 from linlap.likelihoods.discrete import Discrete
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils import data as torch_data
 
 from linlap import seeding
-from linlap.laplace.inputs import Inputs, count, lengths, map_tensors, take, tensors, with_tensors
+from linlap.autodiff.inputs import Inputs, count, lengths, map_tensors, take, tensors, with_tensors
 
 Pair = tuple[Inputs, Tensor]
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")

@@ -7,7 +7,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from linlap import seeding, shifts
-from linlap.laplace.inputs import Inputs, take
+from linlap.autodiff.inputs import Inputs, take
 from linlap.laplace.posterior import Posterior
 from linlap.likelihoods.discrete import Discrete
 from linlap.metrics import Evaluation, Scorer

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from linlap import storage
+from linlap.autodiff.modes import isolated
+from linlap.autodiff.network import Network
 from linlap.laplace import cost, evidence, sampling
 from linlap.laplace.evidence import Tuning
-from linlap.laplace.modes import isolated
-from linlap.laplace.network import Network
 from linlap.laplace.posterior import Posterior, Provenance
 from linlap.laplace.prior import Hyperparameters, Precision, check_precision
 from linlap.laplace.problem import LinearisedProblem

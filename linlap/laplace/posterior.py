@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from linlap import calibration, storage
+from linlap.autodiff.inputs import Inputs, count, map_tensors, take, tensors
+from linlap.autodiff.jacobian import Jacobian
+from linlap.autodiff.modes import isolated
+from linlap.autodiff.network import Network
 from linlap.laplace import checks, cost, sampling
 from linlap.laplace.data import Source, open_source
 from linlap.laplace.evidence import Round, Tuning, read_round
-from linlap.laplace.inputs import Inputs, count, map_tensors, take, tensors
-from linlap.laplace.jacobian import Jacobian
-from linlap.laplace.modes import isolated
-from linlap.laplace.network import Network
 from linlap.laplace.problem import LinearisedProblem
 from linlap.likelihoods import Gaussian, Heteroscedastic, Likelihood, names
 from linlap.prediction import Prediction

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from linlap.laplace.network import Network
+from linlap.autodiff.network import Network
 from linlap.laplace.training_set import TrainingSet
 from linlap.likelihoods import Gaussian
 from linlap.likelihoods.continuous import Continuous

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from linlap import seeding
-from linlap.laplace.inputs import take
+from linlap.autodiff.inputs import take
 from linlap.laplace.training_set import Examples, TrainingSet
 from linlap.likelihoods.discrete import Categorical, Discrete
 from linlap.solvers.interface import Block

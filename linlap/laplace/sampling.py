@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from linlap.autodiff.jacobian import Jacobian
+from linlap.autodiff.network import Network
 from linlap.laplace import checks
 from linlap.laplace.data import open_source
 from linlap.laplace.evidence import Tuning
-from linlap.laplace.jacobian import Jacobian
-from linlap.laplace.network import Network
 from linlap.laplace.problem import LinearisedProblem
 from linlap.laplace.training_set import TrainingSet
 from linlap.likelihoods import Likelihood

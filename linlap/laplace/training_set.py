@@ -11,10 +11,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from linlap import seeding
+from linlap.autodiff.inputs import Inputs, take, tensors
+from linlap.autodiff.jacobian import Jacobian
 from linlap.laplace import checks
 from linlap.laplace.data import Source
-from linlap.laplace.inputs import Inputs, take, tensors
-from linlap.laplace.jacobian import Jacobian
 from linlap.likelihoods import Gaussian, Likelihood
 from linlap.likelihoods.base import Curvature
 from linlap.likelihoods.continuous import Continuous

@@ -4,7 +4,6 @@ import io
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +15,6 @@ from PIL import Image
 
 import linlap
 from linlap import models
-from linlap.cli import app
 
 import trained
 

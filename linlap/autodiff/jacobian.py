@@ -15,7 +15,7 @@ from torch.func import jvp, vjp, vmap
 from torch.utils.flop_counter import FlopCounterMode
 
 from linlap import seeding
-from linlap.laplace.inputs import (
+from linlap.autodiff.inputs import (
     Inputs,
     count,
     map_tensors,
@@ -24,7 +24,7 @@ from linlap.laplace.inputs import (
     tensors,
     with_tensors,
 )
-from linlap.laplace.network import Network
+from linlap.autodiff.network import Network
 
 Road = Callable[[Inputs, Tensor], Any]
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from linlap.laplace.folding import Fold, find_folds, folded
-from linlap.laplace.inputs import Inputs, map_tensors, needs_gradient
-from linlap.laplace.modes import differentiable
-from linlap.laplace.substitution import Substitution
+from linlap.autodiff.folding import Fold, find_folds, folded
+from linlap.autodiff.inputs import Inputs, map_tensors, needs_gradient
+from linlap.autodiff.modes import differentiable
+from linlap.autodiff.substitution import Substitution
 
 
 class Network:
