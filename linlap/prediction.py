@@ -103,7 +103,8 @@ class Prediction:
     @property
     def total_variance(self) -> Tensor:
         """The variance of the targets: the model's uncertainty plus the noise."""
-        return self._continuous("total_variance").location(self.variance) + self.noise_variance
+        likelihood = self._continuous("total_variance")
+        return likelihood.location_variance(self.deviations, self.variance) + self.noise_variance
 
     @property
     def entropy(self) -> Tensor:

@@ -17,6 +17,14 @@ def normal(shape: tuple[int, ...], like: Tensor, *key: int | str) -> Tensor:
     return torch.randn(shape, generator=generator(*key), dtype=torch.float32, device="cpu").to(like)
 
 
+def normal_by_point(count: int, points: int, like: Tensor, *key: int | str) -> Tensor:
+    """Return (count, points) draws, in which a point keeps its own when more follow it."""
+    draws = like.new_empty(count, points)
+    for number, part in enumerate(draws.split(4096, dim=1)):
+        part.copy_(normal((count, 4096), like, *key, number)[:, : part.shape[1]])
+    return draws
+
+
 def permutation(count: int, *key: int | str) -> list[int]:
     """Return 0 .. count - 1 in the random order for `key`."""
     return torch.randperm(count, generator=generator(*key), device="cpu").tolist()

@@ -80,15 +80,13 @@ def fit(
     mean: Annotated[str | None, option("Of the images in training, as 0.49,0.48,0.45.")] = None,
     std: Annotated[str | None, option("Of the images in training.")] = None,
     size: Annotated[int | None, option("Resize and crop images to this side.", min=1)] = None,
-    classes: Annotated[
-        Path | None, option("Class names in the model's order, one a line.")
-    ] = None,
+    classes: Annotated[Path | None, option("Class names in the model's order, one a line.")] = None,
     weights: Annotated[list[str] | None, option("last_layer, or a glob; repeatable.")] = None,
     prior: Annotated[str, option("g or isotropic.")] = "g",
     prior_precision: Annotated[float | None, option("Fix it rather than tune it.")] = None,
     per_layer: Annotated[bool, option("Tune a precision for each layer.", "--per-layer")] = False,
     samples: Samples = 32,
-    solver: Annotated[str, option("auto, dual, sgd or exact.")] = "auto",
+    solver: Annotated[str, option("auto, dual, sgd, cg or exact.")] = "auto",
     max_passes: MaxPasses = None,
     max_minutes: MaxMinutes = None,
     state: Annotated[Path | None, option("Keep progress here; run again to resume.")] = None,
@@ -183,9 +181,7 @@ def predict(
     data: Annotated[str, option("cifar100, an image, a folder of images, or a .npz file with x.")],
     checkpoint: Checkpoint = None,
     out: Sheet = None,
-    all_classes: Annotated[
-        bool, option("Add every class's probability.", "--all-classes")
-    ] = False,
+    all_classes: Annotated[bool, option("Add every class's probability.", "--all-classes")] = False,
     limit: Limit = None,
     device: Device = "cpu",
     quiet: Quiet = False,

@@ -90,7 +90,9 @@ def fit(
     posterior.save(out)
     constant = [name for name in inputs if name not in used]
     summary = _describe(posterior) | {"rows": len(values), "constant_columns": constant}
-    print(json.dumps(summary, indent=2) if as_json else f"{_text(summary)}\n{posterior}\nSaved {out}.")
+    print(
+        json.dumps(summary, indent=2) if as_json else f"{_text(summary)}\n{posterior}\nSaved {out}."
+    )
 
 
 def _describe(posterior: gp.Posterior) -> dict[str, Any]:
@@ -108,9 +110,13 @@ def _describe(posterior: gp.Posterior) -> dict[str, Any]:
 
 def _text(summary: dict[str, Any]) -> str:
     rows = [["target", summary["target"]]]
-    rows += [[name.replace("_", " "), f"{summary[name]:.4g}"] for name in ("noise_std", "signal_std")]
+    rows += [
+        [name.replace("_", " "), f"{summary[name]:.4g}"] for name in ("noise_std", "signal_std")
+    ]
     rows += [[f"length-scale of {name}", f"{v:.4g}"] for name, v in summary["lengthscales"].items()]
-    return format_table(rows + [[name, "constant: left out"] for name in summary["constant_columns"]])
+    return format_table(
+        rows + [[name, "constant: left out"] for name in summary["constant_columns"]]
+    )
 
 
 @app.command()

@@ -36,5 +36,8 @@ def writing(path: Path | None) -> Iterator[TextIO]:
     if path is None:
         yield sys.stdout
         return
-    with storage.replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+    with (
+        storage.replacing(path) as scratch,
+        scratch.open("w", encoding="utf-8", newline="") as file,
+    ):
         yield file

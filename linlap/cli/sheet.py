@@ -48,7 +48,9 @@ def _columns(
         lower, upper = prediction.interval(level)
         tables = {
             "mean": likelihood.location(prediction.mean),
-            "model_std": likelihood.location(prediction.variance).sqrt(),
+            "model_std": likelihood.location_variance(
+                prediction.deviations, prediction.variance
+            ).sqrt(),
             "total_std": prediction.total_variance.sqrt(),
             f"lower_{100 * level:g}": lower,
             f"upper_{100 * level:g}": upper,

@@ -55,7 +55,7 @@ def nearest(
     `spreads` is the prior standard deviation at x. A point sees only the rows before its entry of
     `ends`, and -1 stands for a neighbour that it lacks.
     """
-    height, width, found = tile_side(x) // 4, tile_side(x) * 16, []
+    height, width, found = tile_side(x) // 8, tile_side(x) * 8, []
     for start in range(0, len(points), height):
         some = points[start : start + height]
         limits = None if ends is None else ends[start : start + height, None]

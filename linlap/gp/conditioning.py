@@ -1,5 +1,6 @@
 """From a prior and data to representer weights."""
 
+import math
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from linlap.gp.matrix import KernelMatrix, diagonal, rounding_error
 from linlap.gp.prior import PriorFunctions
 from linlap.gp.problem import DenseProblem, KernelProblem
 from linlap.gp.solving import TOLERANCES, make_solver
+from linlap.gp.variance import probes
 from linlap.memory import available_memory
 from linlap.solvers.budget import Budget
 from linlap.solvers.convergence import converge
@@ -33,7 +35,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Solution:
-    weights: Tensor  # (samples + outputs, points), in the precision of the solve
+    weights: Tensor  # (samples + outputs + any probes, points), in the precision of the solve
     noise: float  # the variance that was solved at
     solver: str
     tolerance: float
@@ -69,14 +71,16 @@ def set_up(
     name = choose_solver(settings.solver, x, not prior.approximate)
     tolerance = settings.tolerance or TOLERANCES[name]
     noise = max(noise_std**2, _NOISE_FLOOR * float(diagonal(kernel, x.double()).mean()))
-    # SGD never reaches the directions that float32 loses.
-    delicate = name != "sgd" and x.dtype != torch.float64
-    if name == "exact" or (delicate and rounding_error(kernel, x) > tolerance * noise):
+    # SGD never reaches the directions that float32 blurs, so for it the values need only fit.
+    allowed = math.inf if name == "sgd" else tolerance * noise
+    if name == "exact" or (x.dtype != torch.float64 and not rounding_error(kernel, x) < allowed):
         x = x.double()
 
-    targets = torch.cat([prior(x).neg_(), y.T.to(x)])
+    extra = [probes(x, settings.seed)] if prior.approximate and name != "exact" else []
+    targets = torch.cat([prior(x).neg_(), y.T.to(x), *extra])
     if start is not None:
-        start = torch.nn.functional.pad(start.to(x), (0, len(x) - start.shape[1]))
+        padding = (0, len(x) - start.shape[1], 0, len(targets) - len(start))
+        start = torch.nn.functional.pad(start.to(x), padding)
     problem = (DenseProblem if name == "exact" else KernelProblem)(
         KernelMatrix(kernel, x, keep=name == "exact"),
         targets,

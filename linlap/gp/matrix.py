@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from linlap import seeding
-from linlap.kernels.base import Kernel
+from linlap.kernels.base import Kernel, OutOfRange
 
 _KEPT = 2**25  # entries; a matrix, or some rows of one, is kept whole up to this size
 
 
 def tile_side(x: Tensor) -> int:
-    """On a CPU a tile should stay in the cache, unless long inputs make copying them the cost."""
-    return 8192 if x.device.type == "cuda" else 384 if x[0].numel() <= 64 else 1024
+    """On a CPU a tile should stay in the cache, and yet be worth sharing between threads."""
+    return 8192 if x.device.type == "cuda" else 768
 
 
 def cross(kernel: Kernel, weights: Tensor, sources: Tensor, points: Tensor) -> Tensor:
@@ -52,7 +52,11 @@ def rounding_error(kernel: Kernel, x: Tensor) -> float:
     """Estimate |E v| / |v| for the error E that the precision of `x` leaves in the matrix."""
     some = x[seeding.permutation(len(x), "rounding")[:512]]
     exact = kernel(some.double(), some.double())
-    errors = (kernel(some, some) - exact).square() + (torch.finfo(x.dtype).eps * exact).square()
+    try:
+        rounded = kernel(some, some)
+    except OutOfRange:
+        return math.inf
+    errors = (rounded - exact).square() + (torch.finfo(x.dtype).eps * exact).square()
     own = float(errors.diagonal().mean())
     return math.sqrt(own + len(x) * float(errors.fill_diagonal_(0).mean()))
 

@@ -53,6 +53,8 @@ class Posterior:
         self.notes: dict[str, Any] = {}  # the user's own JSON, saved with the posterior
         self._model, self._settings, self._solution = model, settings, solution
         self._x = model.x.to(solution.weights.dtype)
+        sizes = (settings.n_samples, settings.n_samples + len(model.mean))
+        self._draws, self._means, self._probes = solution.weights.tensor_split(sizes)
         self._variance: Variance | None = None
         if factor is not None:
             self._variance = DenseVariance(model.prior.kernel, self._x, factor)
@@ -97,7 +99,7 @@ class Posterior:
     @property
     def representer_weights(self) -> Tensor:
         """(K + noise)^-1 (y - prior mean), shaped like y: the mean is kernel(x, inputs) @ these."""
-        return self._solution.weights[self.n_samples :].T.reshape(self._model.y.shape).clone()
+        return self._means.T.reshape(self._model.y.shape).clone()
 
     def predict(self, x: Any) -> Prediction:
         """Return the mean and the samples. They are differentiable in inputs that require it."""
@@ -121,21 +123,19 @@ class Posterior:
         """Return `predict(x).mean`, without the work of the samples and the variances."""
         x = inputs.as_points(x, self._x)
         with torch.autocast(self._x.device.type, enabled=False):
-            weights = self._solution.weights[self.n_samples :]
-            means = cross(self.kernel, weights, self._x, x.to(self._x)).T + self._model.mean
+            means = cross(self.kernel, self._means, self._x, x.to(self._x)).T + self._model.mean
         return means.reshape(len(x), *self._model.y.shape[1:]).to(x.dtype)
 
     def _samples(self, x: Tensor, which: slice) -> Tensor:
         """Return some samples of a lone output, up to a constant: (samples, points)."""
         if self._model.prior.approximate:
             return self.predict(x).samples[which]
-        x, weights = x.to(self._x), self._solution.weights
-        weights = weights[: self.n_samples][which] + weights[self.n_samples]
+        x, weights = x.to(self._x), self._draws[which] + self._means
         return cross(self.kernel, weights, self._x, x) + self._model.prior(x, which)
 
     def _predict(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         prior, count = self._model.prior, self.n_samples
-        values = cross(self.kernel, self._solution.weights, self._x, x)
+        values = cross(self.kernel, self._solution.weights[: count + len(self._means)], self._x, x)
         deviations, variance = values[:count] + prior(x), None
         if prior.approximate or self.solver == "exact":
             variance = self._variance_function()(x).clamp(min=1e-30)
@@ -152,7 +152,9 @@ class Posterior:
                     factor = noisy_factor(tiled(kernel, x, x), noise)
                     self._variance = DenseVariance(kernel, x, factor)
                 else:
-                    self._variance = SubspaceVariance(kernel, x, noise)
+                    self._variance = SubspaceVariance(
+                        kernel, x, noise, self._probes, self._settings.seed
+                    )
         return self._variance
 
     def _for_each_output(self, deviations: Tensor) -> Tensor:

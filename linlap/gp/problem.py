@@ -13,8 +13,13 @@ from linlap.gp import approximation
 from linlap.gp.matrix import KernelMatrix, cross
 from linlap.solvers.preconditioning import LowRank, Preconditioner, cholesky
 
-_BLOCK, _BATCH = 1024, 512  # rows in a step of the dual solver, and of SGD
+_BATCH = 512  # rows in a step of SGD
 _RANK, _NEIGHBOURS = 384, 48  # of CG's preconditioner
+
+
+def block_size(n: int) -> int:
+    """Rows in a step of the dual solver: as many as leave their factorisation the lesser cost."""
+    return min(4096, max(1024, round(12 * math.sqrt(n))))
 
 
 class KernelProblem:
@@ -38,14 +43,13 @@ class KernelProblem:
         self.n_batches = math.ceil(len(matrix) / _BATCH)
         self.centres = targets.new_zeros(()).expand_as(targets) if start is None else start
         self._warm = start is not None
+        self._inverse: Preconditioner | None = None
         targets[:n_samples] -= self.noise_draws()
 
     def noise_draws(self) -> Tensor:
-        """Return e. A point keeps its draws when more points are added after it."""
-        draws = self.targets.new_empty(self.n_samples, len(self.matrix))
-        for number, part in enumerate(draws.split(4096, dim=1)):
-            drawn = seeding.normal((self.n_samples, 4096), draws, self.seed, "noise", number)
-            part.copy_(drawn[:, : part.shape[1]])
+        """Return e."""
+        shape = (self.n_samples, len(self.matrix))
+        draws = seeding.normal_by_point(*shape, self.targets, self.seed, "noise")
         return draws.mul_(math.sqrt(self.variance))
 
     def _partition(self, order: int, parts: int) -> tuple[Tensor, ...]:
@@ -57,7 +61,7 @@ class KernelProblem:
         return torch.arange(len(self.matrix), device=self.targets.device)
 
     def blocks(self, ids: Tensor, thinning: float, order: int) -> Iterator["KernelRows"]:
-        for part in self._partition(order, math.ceil(len(ids) / _BLOCK)):
+        for part in self._partition(order, math.ceil(len(ids) / block_size(len(ids)))):
             # The solver's dual variables count from the start, so take out the start's own share.
             targets = self.targets[:, part] - self.variance * self.centres[:, part]
             noise, groups = self.noise.expand(len(part)), torch.zeros_like(part)
@@ -82,12 +86,20 @@ class KernelProblem:
 
     def preconditioner(self) -> Generator[float, None, Preconditioner]:
         yield from ()
+        self._inverse = self._inverse or self._approximate_inverse()
+        return self._inverse
+
+    def _approximate_inverse(self) -> Preconditioner:
         kernel, x = self.matrix.kernel, self.matrix.x
-        rank = approximation.affordable_rank(x, _RANK)
+        # Long inputs make a pass dear, and give a network's kernel that many large eigenvalues.
+        rank = approximation.affordable_rank(x, min(max(_RANK, 2 * x[0].numel()), 4 * _RANK))
         factor = approximation.landmarks(kernel, x.double(), rank)[1]
         return LowRank(
             factor, approximation.Neighbours(kernel, x, factor, self.variance, _NEIGHBOURS)
         )
+
+    def rescale(self, ratio: float | None) -> None:
+        self._inverse = None
 
     def weights(self, duals: Tensor) -> Tensor:
         return self.centres + duals.to(self.centres)
@@ -104,9 +116,9 @@ class DenseProblem(KernelProblem):
         assert self.matrix.whole is not None
         return noisy_factor(self.matrix.whole, self.variance)
 
-    def preconditioner(self) -> Generator[float, None, Preconditioner]:
-        yield from ()
-        return lambda vectors: torch.cholesky_solve(vectors.T, self.factor).T
+    def _approximate_inverse(self) -> Preconditioner:
+        factor = self.factor
+        return lambda vectors: torch.cholesky_solve(vectors.T, factor).T
 
 
 def noisy_factor(matrix: Tensor, noise: float) -> Tensor:

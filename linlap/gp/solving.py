@@ -15,14 +15,14 @@ from linlap.solvers.interface import Solver
 from linlap.solvers.preconditioning import Diagonal, LowRank, spectrum
 from linlap.solvers.sgd import SGDSolver
 
-TOLERANCES = {"cg": 0.02, "dual": 0.05, "sgd": 0.1, "exact": 0.005}
+TOLERANCES = {"cg": 0.05, "dual": 0.05, "sgd": 0.1, "exact": 0.005}
 _RANK, _FEATURES = 256, 128  # of SGD's preconditioner, and of its regulariser at each step
 
 
 def make_solver(name: str, problem: KernelProblem) -> Solver:
     if name == "dual":
         return KernelDual(problem, thinning=0.0)
-    return KernelSGD(problem) if name == "sgd" else CGSolver(problem)
+    return KernelSGD(problem) if name == "sgd" else CGSolver(problem, problem)
 
 
 class KernelDual(DualSolver):
@@ -77,6 +77,9 @@ class KernelSGD(SGDSolver):
     def _begin(self) -> Iterator[float]:
         """Make the first run without an exact gradient, which can cost thousands of steps."""
         problem, self.step_size = self.problem, 1 / self._largest_curvature()
+        # The whole Hessian's top is near 1 / noise. The more a batch's exceeds that, the more of it
+        # belongs to single rows, each of whose kicks the momentum multiplies by ten.
+        self.caution = 2 + 8 * max(0.0, 1 - self.step_size / problem.variance)
         shifts = problem.noise_draws().div_(problem.variance)
         samples = slice(problem.n_samples)
 

@@ -38,7 +38,7 @@ class Thompson:
         self._options = {"prior_mean": "average", "progress": False} | options
         self._learnt_from = 0
         # Wrong options should fail now, and not after the first costly evaluations.
-        trial = {"noise_std": 1.0, "solver": "exact"}
+        trial: dict[str, Any] = {"noise_std": 1.0, "solver": "exact"}
         fit(self._kernel, box.T, [0.0, 1.0], n_samples=2, **trial | self._options)
 
     def tell(self, x: Any, y: Any) -> None:

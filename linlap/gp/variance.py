@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from linlap import seeding
 from linlap.gp import approximation
 from linlap.gp.matrix import KernelMatrix, cross, diagonal, tiled
 from linlap.kernels.base import Kernel
@@ -12,7 +13,7 @@ from linlap.solvers.budget import finish
 from linlap.solvers.preconditioning import cholesky, inverse_root
 
 Variance = Callable[[Tensor], Tensor]  # points -> their posterior variances
-_RANK, _NEIGHBOURS = 1024, 128
+_RANK, _NEIGHBOURS, _PROBES = 1024, 128, 64
 
 
 class DenseVariance:
@@ -27,38 +28,59 @@ class DenseVariance:
         return self._kernel.diagonal(points) - explained.square().sum(0)
 
 
-class SubspaceVariance:
-    """The variance given some leading combinations of the targets and each point's neighbours.
+def probes(x: Tensor, seed: int) -> Tensor:
+    """Return the white vectors p whose (K + noise)^-1 p `SubspaceVariance` needs."""
+    return seeding.normal_by_point(_PROBES, len(x), x, seed, "probes")
 
-    Those are a part of the data, so this is never below the exact variance. Memory is linear in n.
+
+class SubspaceVariance:
+    """The variance given a part of the data, less an estimate of what the rest explains.
+
+    The part is some leading combinations of the targets, and each point's neighbours. With A =
+    K + noise and w the weights of a prediction from that part, the rest explains r'A^-1 r, where
+    r = k - A w. That is small, and is the mean of (r'p)(r'A^-1 p) over white probes p.
     """
 
-    def __init__(self, kernel: Kernel, x: Tensor, noise: float) -> None:
+    def __init__(self, kernel: Kernel, x: Tensor, noise: float, solved: Tensor, seed: int) -> None:
         self._kernel, self._x, self._noise = kernel, x, noise
         self._spreads = diagonal(kernel, x).sqrt()
-        basis = approximation.landmarks(
-            kernel, x.double(), approximation.affordable_rank(x, _RANK)
-        )[1]
-        basis = inverse_root(basis @ basis.T, 1e-14) @ basis
-        images = finish(KernelMatrix(kernel, x).product(basis)).double().add_(basis, alpha=noise)
+        rank = approximation.affordable_rank(x, _RANK)
+        basis = approximation.landmarks(kernel, x.double(), rank)[1]
+        vectors = torch.cat([inverse_root(basis @ basis.T, 1e-14) @ basis, probes(x, seed), solved])
+        images = (
+            finish(KernelMatrix(kernel, x).product(vectors)).double().add_(vectors, alpha=noise)
+        )
         # Combinations Q y that are independent and of unit variance, and their covariance with y.
-        root = inverse_root(images @ basis.T, 1e-14)
-        self._basis, self._images = root @ basis, images.T @ root.T
+        count = len(vectors) - 2 * _PROBES
+        root = inverse_root(images[:count] @ vectors[:count].T, 1e-14)
+        basis, self._loadings = root @ vectors[:count], images[:count].T @ root.T
+        # Take the probes' share in those combinations out of them: r has none there.
+        shares = vectors[count:] @ self._loadings
+        self._vectors = torch.cat([basis, vectors[count:] - shares @ basis])
+        self._images = images[count:].T - self._loadings @ shares.T
 
     def __call__(self, points: Tensor) -> Tensor:
-        kernel, x = self._kernel, self._x
-        shared = cross(kernel, self._basis, x.double(), points.double()).T
-        near = approximation.nearest(
-            kernel, points.detach(), x, self._spreads, min(_NEIGHBOURS, len(x))
-        )
+        kernel, x, rank = self._kernel, self._x, self._loadings.shape[1]
+        products = cross(kernel, self._vectors, x.double(), points.double()).T
+        count = min(_NEIGHBOURS, len(x))
+        near = approximation.nearest(kernel, points.detach(), x, self._spreads, count)
+        # A trace of extra noise, for neighbours that the combinations already hold.
+        noise = 1.001 * self._noise * torch.eye(count).to(products)
         variances = []
-        for some, ids, own in zip(points.split(16), near.split(16), shared.split(16), strict=True):
-            loadings = torch.cat([self._images[ids], own[:, None]], dim=1)
+        for some, ids, own in zip(
+            points.split(16), near.split(16), products.split(16), strict=True
+        ):
+            loadings = torch.cat([self._loadings[ids], own[:, None, :rank]], dim=1)
             group = torch.cat([x[ids], some[:, None]], dim=1).double()
             left = kernel.grams(group).baddbmm(loadings, loadings.mT, alpha=-1)
-            # A trace of extra noise, for neighbours that the combinations already hold.
-            noise = 1.001 * self._noise * torch.eye(ids.shape[1]).to(left)
-            factors = cholesky(left[:, :-1, :-1] + noise)
-            explained = torch.linalg.solve_triangular(factors, left[:, :-1, -1:], upper=False)
-            variances.append(left[:, -1, -1] - explained.square().sum((1, 2)))
+            weights = torch.cholesky_solve(left[:, :-1, -1:], cholesky(left[:, :-1, :-1] + noise))
+            bound = left[:, -1, -1] - (weights[..., 0] * left[:, :-1, -1]).sum(1)
+            one, other = (own[:, rank:] - (weights.mT @ self._images[ids])[:, 0]).chunk(2, dim=1)
+            variances.append(bound - _trusted_mean(one * other).clamp(min=0).minimum(0.75 * bound))
         return torch.cat(variances)
+
+
+def _trusted_mean(terms: Tensor) -> Tensor:
+    """Return each row's mean, shrunk to zero where it is no larger than its standard error."""
+    mean, squared_error = terms.mean(1), terms.var(1) / terms.shape[1]
+    return mean**3 / (mean.square() + squared_error + 1e-150)

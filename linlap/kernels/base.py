@@ -13,6 +13,10 @@ from torch import Tensor
 Draws = Any  # nested lists of tensors
 
 
+class OutOfRange(ValueError):
+    """The kernel's values cannot be held in the precision of its inputs."""
+
+
 class Kernel(ABC):
     """A covariance function. A subclass needs only `__call__`; the rest has defaults."""
 
@@ -197,7 +201,7 @@ class Product(_Pair):
 
     def unknowns(self, x: Tensor, size: float) -> list[Tensor]:
         left = self.left.unknowns(x, size)
-        so_far = float(self.left.filled(iter(left)).diagonal(x).mean().sqrt())
+        so_far = float(self.left.filled(iter(left)).diagonal(x[:256]).mean().sqrt())
         return left + self.right.unknowns(x, size / (so_far or 1))
 
 
@@ -224,6 +228,8 @@ class OnePrecision(Kernel):
 
 def in_any_precision(kernel: Kernel, x: Tensor) -> Kernel:
     """Return the kernel, wrapped if it fails on `x` in one precision or answers in the other."""
+    if isinstance(kernel, Broadcasting):
+        return kernel
     if isinstance(kernel, _Pair):
         left, right = (in_any_precision(part, x) for part in (kernel.left, kernel.right))
         return replace(kernel, left=left, right=right)

@@ -13,9 +13,10 @@ from linlap.kernels.base import (
     Sum,
     in_any_precision,
 )
+from linlap.kernels.infinite import NNGP, NTK
 from linlap.kernels.stationary import RBF, Matern12, Matern32, Matern52
 
-_KINDS = (RBF, Matern12, Matern32, Matern52, Linear, Constant, Sum, Product)
+_KINDS = (RBF, Matern12, Matern32, Matern52, Linear, Constant, Sum, Product, NNGP, NTK)
 _BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in _KINDS}
 
 

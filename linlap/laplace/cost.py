@@ -5,6 +5,7 @@ Costs are counted, never timed, so that the same seed gives the same posterior.
 
 import math
 
+from linlap.laplace.measurements import sketch_capacity
 from linlap.laplace.problem import block_rows
 from linlap.laplace.training_set import TrainingSet
 from linlap.likelihoods.discrete import Discrete
@@ -24,15 +25,17 @@ def memory(data: TrainingSet, solver: str, n_samples: int) -> float:
         numbers += 2 * data.n_outputs
     if solver == "sgd":
         numbers += 3 * columns * weights + 4 * columns * batch_outputs
-    else:
-        numbers += 2 * min(block_rows(weights), data.n_outputs) * weights
+    elif solver != "cg":
+        numbers += 2 * min(block_rows(weights), data.n_rows) * weights
     total = jacobian.network.dtype.itemsize * numbers + 4 * jacobian.example_bytes * data.batch_size
     if solver == "dual":
         total += data.typical_rows * (2 * jacobian.network.dtype.itemsize * columns + 24)
+    if solver == "cg":
+        total += 8 * data.n_rows * (10 * columns + 6 * sketch_capacity(data.n_rows))
     if solver == "exact":
         width = weights + columns
-        kept = min(data.n_outputs, data.n_groups * width)
-        total += 8 * (3 * min(data.n_outputs, 4 * kept) * width + 3 * kept**2 + 3 * data.n_outputs)
+        kept = min(data.n_rows, data.n_groups * width)
+        total += 8 * (3 * min(data.n_rows, 4 * kept) * width + 3 * kept**2 + 3 * data.n_rows)
     return total
 
 
@@ -41,15 +44,17 @@ def flops(data: TrainingSet, solver: str, n_samples: int) -> float:
     weights, product = data.jacobian.network.size, 6 * data.jacobian.example_flops
     if solver == "sgd":
         return 80 * data.n_examples * n_samples * product
+    if solver == "cg":
+        return 30 * data.n_examples * (n_samples + 8) * product
     # Writing out a row is bound by memory, and takes as long as some 200 operations a weight.
     row = product + 200 * weights
     if solver == "dual":
         return 15 * data.typical_rows * (row + (2 * block_rows(weights) + 4 * n_samples) * weights)
     width = weights + n_samples
-    kept = min(data.n_outputs, data.n_groups * width)
-    compression = 8 * data.n_outputs * width**2 if kept < data.n_outputs else 0
+    kept = min(data.n_rows, data.n_groups * width)
+    compression = 8 * data.n_rows * width**2 if kept < data.n_rows else 0
     mode = 100 * data.n_examples * product if isinstance(data.likelihood, Discrete) else 0
-    return data.n_outputs * row + compression + 60 * kept**2 * (width + kept / 3) + mode
+    return data.n_rows * row + compression + 60 * kept**2 * (width + kept / 3) + mode
 
 
 def check_memory(data: TrainingSet, solver: str, n_samples: int) -> None:
@@ -65,7 +70,9 @@ def check_memory(data: TrainingSet, solver: str, n_samples: int) -> None:
 
 def choose(data: TrainingSet, n_samples: int) -> str:
     """Return the cheapest solver, among those that need at most 1 GiB more than the leanest."""
-    sizes = {solver: memory(data, solver, n_samples) for solver in ("exact", "dual", "sgd")}
+    # An operator spreads the spectrum too widely for SGD, unless there are many batches.
+    matrix_free = "cg" if data.has_operator and data.n_batches < 16 else "sgd"
+    sizes = {solver: memory(data, solver, n_samples) for solver in ("exact", "dual", matrix_free)}
     leanest = min(sizes.values())
     room = max(leanest, min(leanest + 2**30, available_memory(data.jacobian.network.device)))
     costs = {

@@ -60,7 +60,7 @@ def fit(
             "per_layer" one for each layer.
         noise_std: For regression: a number, or one for each output. None has it tuned.
         n_samples: How many samples to draw.
-        solver: "dual", "sgd", "exact", or "auto" for the cheapest.
+        solver: "dual", "sgd", "cg", "exact", or "auto" for the cheapest.
         tolerance: The relative error at which the solves stop.
         max_passes: Stop, with a warning, after this many of the solvers' passes over the data.
         max_minutes: Stop, with a warning, after this long.
@@ -99,6 +99,8 @@ def fit(
                 "n_samples": int(n_samples),
                 **vars(provenance),
             }
+            if examples.has_operator:  # known by what it makes of the outputs
+                job["operator"] = f"{float(examples.squared_residual):.4e}"
             state_file = StateFile(state_path, job, network.device)
         hyper = Hyperparameters(examples, prior, prior_precision, provenance.seed)
         tuning = _prepare_tuning(examples, hyper, provenance, n_samples)

@@ -18,13 +18,15 @@ from linlap.autodiff.network import Network
 from linlap.laplace import checks, cost, sampling
 from linlap.laplace.data import Source, open_source
 from linlap.laplace.evidence import Round, Tuning, read_round
+from linlap.laplace.prior import output_variance
 from linlap.laplace.problem import LinearisedProblem
 from linlap.likelihoods import Gaussian, Heteroscedastic, Likelihood, names
+from linlap.likelihoods.operators import Operator
 from linlap.prediction import Prediction
 from linlap.solvers.budget import Budget
 from linlap.solvers.convergence import check_limits
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 is the same without operators
 
 
 @dataclass(frozen=True)
@@ -176,8 +178,8 @@ class Posterior:
             noise = self.likelihood.noise_std if isinstance(self.likelihood, Gaussian) else 1.0
             problem.noise = self._samples.new_tensor(noise).square().reshape(-1)
             diagonal = examples.curvature_diagonal(problem.noise, how.seed, rough=True)
-            problem.logit_variance = float(
-                diagonal @ problem.scale.square() / examples.curvature.sum()
+            problem.logit_variance = output_variance(
+                examples, diagonal, problem.scale, problem.noise
             )
             tuning = Tuning(
                 problem, sampling.make_solver(how.solver, problem, how.tolerance), how.tolerance
@@ -221,14 +223,19 @@ class Posterior:
             "notes": self.notes,
         }
         arrays = {"samples": self._samples, "prior_std": self._prior_std}
-        storage.write(path, "posterior", FORMAT_VERSION, arrays, record)
+        # The oldest version that can hold it, so that older releases open what they can.
+        version = FORMAT_VERSION if "operator" in names.describe(self.likelihood) else 1
+        storage.write(path, "posterior", version, arrays, record)
 
 
-def load(path: str | Path, model: nn.Module) -> Posterior:
-    """Read a saved posterior, for a model that holds the weights it was fitted to."""
+def load(path: str | Path, model: nn.Module, operator: Operator | None = None) -> Posterior:
+    """Read a saved posterior, for a model that holds the weights it was fitted to.
+
+    A likelihood's `operator` is needed again only for what concerns the measurements.
+    """
     with torch.inference_mode(False):
         arrays, record = storage.read(path, "posterior", FORMAT_VERSION)
-        likelihood = names.rebuild(record["likelihood"])
+        likelihood = names.rebuild(record["likelihood"], operator)
         network = Network(model, paired=isinstance(likelihood, Heteroscedastic))
         if network.fingerprint() != record["fingerprint"]:
             raise ValueError(

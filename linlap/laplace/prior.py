@@ -53,6 +53,7 @@ class Hyperparameters:
 
     def __init__(self, data: TrainingSet, prior: str, given: Precision, seed: int) -> None:
         network, likelihood = data.jacobian.network, data.likelihood
+        self._data = data
         self._gaussian = isinstance(likelihood, Gaussian)
         self._follows_noise = prior == "g"
         self.tune_precision = given is None or isinstance(given, str)
@@ -73,7 +74,6 @@ class Hyperparameters:
         self._diagonal = data.curvature_diagonal(
             self.noise.to(network.dtype), seed, rough=prior != "g"
         )
-        self._curvature = float((data.curvature / self.noise).sum())
         if not (self._diagonal.isfinite().all() and self._diagonal.any()):
             raise ValueError(
                 "The curvature of the data is zero or not finite. Check the scale of the inputs, "
@@ -95,7 +95,9 @@ class Hyperparameters:
         else:
             # Start where the prior's outputs are as large as the targets, or where its logits
             # have variance 3.
-            size = float((data.squared_response / self.noise).sum()) / self._curvature
+            size = float(
+                (data.squared_response / self.noise).sum() / (data.curvature / self.noise).sum()
+            )
             self.precision *= self.output_variance() / (
                 size if isinstance(likelihood, Continuous) and size else 3
             )
@@ -105,8 +107,7 @@ class Hyperparameters:
         return (self.precision.to(self._shape)[self._owner] * self._shape).rsqrt()
 
     def output_variance(self) -> float:
-        """Return the prior variance of the outputs, averaged with the curvature as weight."""
-        return float(self._diagonal @ self.scale().square()) / self._curvature
+        return output_variance(self._data, self._diagonal, self.scale(), self.start_noise)
 
     def by_layer(self, values: Tensor) -> Tensor:
         return torch.zeros_like(self.precision).index_add_(0, self._owner, values.double())
@@ -126,6 +127,14 @@ class Hyperparameters:
     def noise_std(self) -> float | tuple[float, ...] | None:
         levels = tuple(self.noise.sqrt().tolist())
         return None if not self._gaussian else levels if len(levels) > 1 else levels[0]
+
+
+def output_variance(data: TrainingSet, diagonal: Tensor, scale: Tensor, noise: Tensor) -> float:
+    """Return the prior variance of the outputs, averaged with the curvature as weight.
+
+    `diagonal` is diag(M) at this noise, and `scale` the prior's standard deviations.
+    """
+    return float(diagonal @ scale.square()) / float((data.curvature / noise).sum())
 
 
 def _floored(diagonal: Tensor, network: Network) -> Tensor:

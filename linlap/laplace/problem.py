@@ -152,6 +152,11 @@ class Products:
         self._std = problem.noise.sqrt()
         self._pull_back: Callable[[Tensor], Tensor] | None = None
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(examples, directions)"""
+        return self._batch.curvature.weights.shape
+
     def split(self, size: int) -> list["Products"]:
         return [Products(self._problem, part) for part in self._batch.split(size)]
 

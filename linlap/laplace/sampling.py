@@ -11,17 +11,19 @@ from linlap.autodiff.network import Network
 from linlap.laplace import checks
 from linlap.laplace.data import open_source
 from linlap.laplace.evidence import Tuning
+from linlap.laplace.measurements import Measurements
 from linlap.laplace.problem import LinearisedProblem
 from linlap.laplace.training_set import TrainingSet
 from linlap.likelihoods import Likelihood
 from linlap.solvers.budget import Budget
+from linlap.solvers.cg import CGSolver
 from linlap.solvers.convergence import warn_unconverged
 from linlap.solvers.dual import DualSolver
 from linlap.solvers.exact import ExactSolver
 from linlap.solvers.interface import Solver
 from linlap.solvers.sgd import SGDSolver
 
-TOLERANCES = {"dual": 0.2, "sgd": 0.2, "exact": 0.005}
+TOLERANCES = {"dual": 0.2, "sgd": 0.2, "cg": 0.2, "exact": 0.005}
 
 
 def open_training_set(
@@ -46,6 +48,8 @@ def make_solver(name: str, problem: LinearisedProblem, tolerance: float) -> Solv
     if name == "dual":
         # Thinning's error in the samples falls more slowly than its square root, hence the cube.
         return DualSolver(problem, thinning=min(0.5 * (tolerance / 0.2) ** 3, 1.0))
+    if name == "cg":
+        return CGSolver(problem, Measurements(problem))
     return SGDSolver(problem) if name == "sgd" else ExactSolver(problem)
 
 

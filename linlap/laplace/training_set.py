@@ -57,7 +57,7 @@ class Examples:
     def response(self) -> Tensor:
         """Return what a continuous likelihood's mode is fitted to, (1, examples, directions)."""
         assert isinstance(self._likelihood, Continuous)
-        return self.curvature.transpose(self._likelihood.response(self.outputs, self.targets)[None])
+        return self._likelihood.directed_response(self.outputs, self.targets)
 
 
 class TrainingSet:
@@ -81,6 +81,10 @@ class TrainingSet:
         per_output = isinstance(likelihood, Gaussian) and not likelihood.shared_noise
         self.n_groups = math.prod(shape) if per_output else 1
         self.n_outputs = self.n_examples * math.prod(shape)
+        self.has_operator = isinstance(likelihood, Gaussian) and likelihood.operator is not None
+        self.n_rows = self.n_outputs  # at most
+        if self.has_operator:
+            self.n_rows = self.n_examples * next(self.read([0])).targets[0].numel()
         zeros = torch.zeros(self.n_groups, dtype=torch.float64, device=jacobian.network.device)
         # Sums by noise group, at unit noise.
         self.curvature, self.squared_residual, self.squared_response = (

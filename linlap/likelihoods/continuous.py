@@ -3,12 +3,13 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from linlap.likelihoods.base import Curvature, DiagonalCurvature, Likelihood, match_shape
+from linlap.likelihoods.operators import Operator, OperatorCurvature, check_operator, on_draws
 
 
 def normal_log_density(value: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
@@ -20,7 +21,11 @@ class Continuous(Likelihood):
 
     @abstractmethod
     def location(self, outputs: Tensor) -> Tensor:
-        """Return the part of the outputs, or of their variances, that belongs to the mean."""
+        """Return the targets' mean."""
+
+    def location_variance(self, deviations: Tensor, variance: Tensor) -> Tensor:
+        """Return the variance of the targets' mean, from the outputs' draws and variance."""
+        return self.location(variance)
 
     @abstractmethod
     def noise_variance(self, outputs: Tensor, variance: Tensor) -> Tensor:
@@ -30,15 +35,15 @@ class Continuous(Likelihood):
     def response(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the outputs at which the log-likelihood's quadratic model peaks."""
 
+    def directed_response(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the response along the curvature's directions, (1, examples, directions)."""
+        return self.curvature(outputs, targets).transpose(self.response(outputs, targets)[None])
+
     def align(self, outputs: Tensor, targets: Tensor) -> Tensor:
         targets = match_shape(targets, self.location(outputs).shape, outputs).to(outputs.dtype)
         if not targets.isfinite().all():
             raise ValueError("The targets contain NaN or infinity. Remove those examples.")
         return targets
-
-    def log_prob(self, draws: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        noise = self.noise_variance(draws, torch.zeros_like(draws))
-        return normal_log_density(targets, self.location(draws), temperature * noise)
 
 
 @dataclass(frozen=True)
@@ -47,12 +52,21 @@ class Gaussian(Continuous):
 
     Outputs of shape (N, D) get one level each, unless `shared_noise` is set. Outputs with more
     axes, such as images, share one.
+
+    With an `operator`, the targets are operator(outputs) plus noise of one level. It must be linear
+    and differentiable, and take a batch.
     """
 
     noise_std: float | Sequence[float] | Tensor | None = None
     shared_noise: bool = False
+    operator: Operator | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        if self.operator is not None and not callable(self.operator):
+            raise TypeError(
+                f"operator must be a function of a batch, not a {type(self.operator).__name__}. "
+                "For a matrix A, give lambda outputs: outputs.flatten(1) @ A.T."
+            )
         if self.noise_std is None:
             return
         levels = torch.as_tensor(self.noise_std, dtype=torch.float64).squeeze()
@@ -66,6 +80,14 @@ class Gaussian(Continuous):
         )
 
     def bind(self, outputs: Tensor, targets: Tensor) -> "Gaussian":
+        if self.operator is not None:
+            if isinstance(self.noise_std, tuple):
+                raise ValueError(
+                    "With an operator, noise_std is one number. For several levels, divide the "
+                    "operator's results and the targets by them."
+                )
+            check_operator(self.operator, outputs)
+            return replace(self, shared_noise=True)
         if isinstance(self.noise_std, tuple) and outputs.shape[1:] != (len(self.noise_std),):
             raise ValueError(
                 f"noise_std has {len(self.noise_std)} entries, but the outputs have shape "
@@ -76,16 +98,31 @@ class Gaussian(Continuous):
         return replace(self, shared_noise=self.shared_noise or outputs.ndim != 2)
 
     def location(self, outputs: Tensor) -> Tensor:
-        return outputs
+        return outputs if self.operator is None else self.operator(outputs.clone())
+
+    def location_variance(self, deviations: Tensor, variance: Tensor) -> Tensor:
+        if self.operator is None:
+            return variance
+        return on_draws(self.location, deviations).square().mean(0)
 
     def noise_variance(self, outputs: Tensor, variance: Tensor) -> Tensor:
-        return outputs.new_tensor(self.noise_std).square().expand_as(outputs)
+        return outputs.new_tensor(self.noise_std).square().expand_as(self.location(outputs))
+
+    def log_prob(self, draws: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        noise = temperature * draws.new_tensor(self.noise_std).square()
+        return normal_log_density(targets, on_draws(self.location, draws), noise)
 
     def response(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return targets
 
+    def directed_response(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # An operator has made them already, and no outputs need exist that would give them.
+        return targets.reshape(1, len(targets), -1)
+
     def curvature(self, outputs: Tensor, targets: Tensor) -> Curvature:
         """Return the factor at unit noise: the solvers apply the level, as it is being tuned."""
+        if self.operator is not None:
+            return OperatorCurvature(self.location, outputs, targets)
         return DiagonalCurvature(torch.ones_like(outputs))
 
 
@@ -131,6 +168,10 @@ class Heteroscedastic(Continuous):
 
     def location(self, outputs: Tensor) -> Tensor:
         return outputs.chunk(2, dim=-1)[0]
+
+    def log_prob(self, draws: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        noise = self.noise_variance(draws, torch.zeros_like(draws))
+        return normal_log_density(targets, self.location(draws), temperature * noise)
 
     def noise_variance(self, outputs: Tensor, variance: Tensor) -> Tensor:
         log_variance, slope = self._log_variance(outputs)

@@ -1,8 +1,9 @@
 """Likelihoods by name, for arguments and for files."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
+from linlap.likelihoods import operators
 from linlap.likelihoods.base import Likelihood
 from linlap.likelihoods.continuous import Gaussian, Heteroscedastic
 from linlap.likelihoods.discrete import Bernoulli, Categorical
@@ -38,11 +39,19 @@ def describe(likelihood: Any) -> dict[str, Any]:
     """Return a JSON record from which `rebuild` makes the likelihood again."""
     for name, kind in _BY_NAME.items():
         if type(likelihood) is kind:
-            return {"name": name, "options": asdict(likelihood)}
+            options = dict(vars(likelihood))
+            marks = {} if options.pop("operator", None) is None else {"operator": True}
+            return {"name": name, "options": options, **marks}
     raise TypeError(
         f"A {type(likelihood).__name__} cannot be saved. Use one of linlap's own likelihoods."
     )
 
 
-def rebuild(record: dict[str, Any]) -> Likelihood:
+def rebuild(record: dict[str, Any], operator: operators.Operator | None = None) -> Likelihood:
+    if "operator" in record:
+        return Gaussian(
+            **record["options"], operator=operators.missing if operator is None else operator
+        )
+    if operator is not None:
+        raise ValueError("This posterior was fitted without an operator. Leave it out.")
     return _BY_NAME[record["name"]](**record["options"])

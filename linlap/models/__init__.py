@@ -3,5 +3,6 @@
 from linlap.models.cifar import cifar_data
 from linlap.models.digits import digits_data
 from linlap.models.resnet import digits_resnet, resnet8, resnet20
+from linlap.models.unet import UNet
 
-__all__ = ["cifar_data", "digits_data", "digits_resnet", "resnet8", "resnet20"]
+__all__ = ["UNet", "cifar_data", "digits_data", "digits_resnet", "resnet8", "resnet20"]

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Generator, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from linlap.solvers.interface import Solver
+from linlap.solvers.interface import Problem, Solver
 from linlap.solvers.preconditioning import Preconditioner
 
 
@@ -27,7 +27,10 @@ class System(Protocol):
         """Return G G'a."""
 
     def preconditioner(self) -> Generator[float, None, Preconditioner]:
-        """Return an approximate inverse of G G' + noise."""
+        """Return an approximate inverse of G G' + noise: the same object, until it improves."""
+
+    def rescale(self, ratio: float | None) -> None:
+        """Note that G has been multiplied by this, or with None that it has changed otherwise."""
 
     def weights(self, duals: Tensor) -> Tensor:
         """Return t + G'a."""
@@ -39,49 +42,44 @@ class System(Protocol):
 class CGSolver(Solver):
     """One recurrence for each column, all served by one product with G G' a step."""
 
-    STATE = ("dual", "misfit")
+    STATE = ("dual", "fitted", "misfit")
 
-    def __init__(self, problem: Any) -> None:
+    def __init__(self, problem: Problem, system: System) -> None:
         super().__init__(problem)
-        self.system: System = problem
-        self.dual = self.system.row_noise().new_zeros(
-            len(problem.centres), len(self.system.row_noise())
-        )
-        self._steps: Iterator[float | None] | None = None
+        self.system = system
+        noise = system.row_noise()
+        self.dual = noise.new_zeros(len(problem.centres), len(noise))
+        self.fitted: Tensor | None = torch.zeros_like(self.dual)  # G G'a, where it is known
+        self._gaps: Tensor | None = None
         self._answer: Tensor | None = None
+        self._last: tuple[Preconditioner, Tensor, Tensor] | None = None
 
     def advance(self) -> Iterator[float]:
-        self._steps = self._steps or self._recurrence()
-        yield from iter(self._steps.__next__, None)
-
-    def _recurrence(self) -> Iterator[float | None]:
-        """Yield passes as they are spent, and None at the end of each step."""
         noise = self.system.row_noise()
         precondition = yield from self.system.preconditioner()
-        gaps = yield from self.system.gaps()
-        residual = gaps - noise * self.dual
-        if self.dual.any():
-            residual -= yield from self.system.gram(self.dual)
-        direction, last = torch.zeros_like(residual), residual.new_ones(len(residual), 1)
-        while True:
-            descent = precondition(residual)
-            decrement = _dot(descent, residual)
-            direction = descent.addcmul_(direction, _ratio(decrement, last))
-            last = decrement
-            image = yield from self.system.gram(direction)
-            image.addcmul_(noise, direction)
-            length = _ratio(_dot(direction, residual), _dot(direction, image))
-            self.dual.addcmul_(length, direction)
-            residual.addcmul_(length, image, value=-1)
-            self._answer = None
+        if self._gaps is None:
+            self._gaps = yield from self.system.gaps()
+        if self.fitted is None:
+            self.fitted = yield from self.system.gram(self.dual)
+        residual = (self._gaps - self.fitted).addcmul_(noise, self.dual, value=-1)
+        direction = precondition(residual)
+        decrement = _dot(direction, residual)
+        # A new preconditioner starts the recurrence again.
+        if self._last is not None and self._last[0] is precondition:
+            direction.addcmul_(self._last[1], _ratio(decrement, self._last[2]))
+        image = yield from self.system.gram(direction)
+        self._last, self._answer = (precondition, direction, decrement), None
 
-            fitted = torch.sub(gaps, residual, out=image).addcmul_(noise, self.dual, value=-1)
-            # The squared residual is twice the duality gap, which bounds the squared error.
-            squared_error = residual.square() @ noise.reciprocal()
-            self.error = self._relative(squared_error, self.system.sizes(self.dual, fitted))
-            misfit = ((gaps - fitted).square_() / noise).to(self.misfit)
-            self.misfit.zero_().index_add_(1, self.system.row_groups(), misfit)
-            yield None
+        curvature = _dot(direction, image) + direction.square() @ noise[:, None]
+        length = _ratio(_dot(direction, residual), curvature)
+        self.dual.addcmul_(length, direction)
+        self.fitted.addcmul_(length, image)
+        misses = torch.sub(self._gaps, self.fitted, out=residual)
+        misfit = (misses.square() / noise).to(self.misfit)
+        self.misfit.zero_().index_add_(1, self.system.row_groups(), misfit)
+        # The squared residual is twice the duality gap, which bounds the squared error.
+        squared_error = misses.addcmul_(noise, self.dual, value=-1).square_() @ noise.reciprocal()
+        self.error = self._relative(squared_error, self.system.sizes(self.dual, self.fitted))
 
     def solution(self) -> Tensor:
         if self._answer is None:
@@ -89,7 +87,17 @@ class CGSolver(Solver):
         return self._answer
 
     def retune(self, ratio: Tensor) -> None:
-        self._steps, self._answer, self.error = None, None, math.inf
+        low, high = (float(end) for end in ratio.aminmax())
+        uniform = high - low <= 8 * torch.finfo(ratio.dtype).eps * high
+        factor = float(ratio.double().mean()) if uniform else None
+        self.system.rescale(factor)
+        # The well-determined directions go on fitting the same targets, so G G'a stays as it is.
+        if factor is None:
+            self.fitted = None
+        else:
+            self.dual /= factor**2
+        self._gaps = self._answer = self._last = None
+        self.error = math.inf
 
 
 def _dot(one: Tensor, other: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ def test_a_users_kernel_needs_one_method(solver, monkeypatch):
     mean, covariance = processes.posterior(kernel, x, y, 0.3, points)
     in_mean, in_variance = processes.errors(prediction, mean, covariance)
     assert in_mean < 0.15 and in_variance < 0.01
-    assert (prediction.variance >= covariance.diagonal() * (1 - 1e-6)).all()
+    assert (prediction.variance / covariance.diagonal() - 1).abs().max() < 0.05
     spreads = covariance.diagonal().sqrt()
     found = prediction.deviations.T @ prediction.deviations / 128
     assert ((found - covariance) / spreads / spreads[:, None]).square().mean().sqrt() < 0.12

@@ -1,0 +1,109 @@
+"""The linearised network in the space of its measurements, for conjugate gradients."""
+
+from collections.abc import Generator, Iterator
+
+import torch
+from torch import Tensor
+
+from linlap import seeding
+from linlap.laplace.problem import LinearisedProblem, Products
+from linlap.solvers.budget import finish
+from linlap.solvers.preconditioning import Preconditioner
+from linlap.solvers.sketch import Sketch
+
+_RANDOM_VECTORS = 128
+_HELD = 2**25  # numbers in the weight vectors that exist at one time
+
+
+def sketch_capacity(rows: int) -> int:
+    """Past 2,048 vectors the sketch's own factorisations cost more than products do."""
+    return min(2048, rows, max(16, 2**24 // rows))
+
+
+class Measurements:
+    """A `System` whose products with G G' take one J'u and one J v, and never write out a row."""
+
+    def __init__(self, problem: LinearisedProblem) -> None:
+        self._problem = problem
+        self._sizes = [batch.curvature.weights.numel() for batch in problem.data.read(self._all)]
+        self._sketch = Sketch(sketch_capacity(sum(self._sizes)))
+        self._prior: Tensor | None = None  # G t
+        self._built: tuple[int, Preconditioner] | None = None
+
+    @property
+    def _all(self) -> range:
+        return range(self._problem.n_batches)
+
+    def _batches(self) -> Iterator[Products]:
+        return (Products(self._problem, batch) for batch in self._problem.data.read(self._all))
+
+    def row_groups(self) -> Tensor:
+        noise = self._problem.noise
+        return torch.arange(sum(self._sizes), device=noise.device) % len(noise)
+
+    def row_noise(self) -> Tensor:
+        return self._problem.noise.double()[self.row_groups()]
+
+    def _apply(self, weights: Tensor, passes: float) -> Generator[float, None, Tensor]:
+        parts = []
+        for batch in self._batches():
+            parts.append(batch.apply(weights).flatten(1))
+            yield passes / len(self._sizes)
+        return torch.cat(parts, dim=1) * self.row_noise().sqrt()
+
+    def _transpose(self, duals: Tensor, passes: float) -> Generator[float, None, Tensor]:
+        centres = self._problem.centres
+        total = centres.new_zeros(len(duals), centres.shape[1])
+        parts = (duals * self.row_noise().sqrt()).to(centres).split(self._sizes, dim=1)
+        for batch, part in zip(self._batches(), parts, strict=True):
+            total += batch.transpose(part.unflatten(1, batch.shape))
+            yield passes / len(self._sizes)
+        return total
+
+    def _columns(self, vectors: Tensor) -> tuple[Tensor, ...]:
+        return vectors.split(max(1, _HELD // self._problem.centres.shape[1]))
+
+    def gaps(self) -> Generator[float, None, Tensor]:
+        if self._prior is None:
+            self._prior = yield from self._apply(self._problem.centres, 0.5)
+        targets = torch.cat([batch.targets().flatten(1) for batch in self._batches()], dim=1)
+        return targets * self.row_noise().sqrt() - self._prior
+
+    def gram(self, duals: Tensor) -> Generator[float, None, Tensor]:
+        parts = []
+        for some in self._columns(duals):
+            passes = len(some) / len(self._problem.centres) / 2
+            weights = yield from self._transpose(some, passes)
+            parts.append((yield from self._apply(weights, passes)))
+        images = torch.cat(parts)
+        self._sketch.add(duals, images)
+        return images
+
+    def preconditioner(self) -> Generator[float, None, Preconditioner]:
+        noise, sketch = self.row_noise(), self._sketch
+        if not len(sketch):
+            shape = (min(_RANDOM_VECTORS, sketch.capacity), len(noise))
+            yield from self.gram(seeding.normal(shape, noise, "sketch"))
+        if (
+            self._built is None
+            or len(sketch) >= min(1.25 * self._built[0], sketch.capacity) > self._built[0]
+        ):
+            self._built = len(sketch), sketch.preconditioner(noise)
+        return self._built[1]
+
+    def rescale(self, ratio: float | None) -> None:
+        self._built = None
+        if ratio is None or self._prior is None:
+            self._prior, self._sketch = None, Sketch(self._sketch.capacity)
+        else:
+            self._prior *= ratio
+            self._sketch.rescale(ratio)
+
+    def weights(self, duals: Tensor) -> Tensor:
+        weights = self._problem.centres.clone()
+        for part, some in zip(self._columns(weights), self._columns(duals), strict=True):
+            part += finish(self._transpose(some, 0.0))
+        return weights
+
+    def sizes(self, duals: Tensor, fitted: Tensor) -> Tensor:
+        return (duals * fitted).sum(1).clamp(min=0)

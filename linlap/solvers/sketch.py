@@ -1,0 +1,44 @@
+"""A low-rank approximation of a matrix that is known only through its products."""
+
+import torch
+from torch import Tensor
+
+from linlap.solvers.preconditioning import Diagonal, LowRank, Preconditioner, inverse_root, spectrum
+
+
+class Sketch:
+    """Nystrom's approximation of K from every product K v that has been made, up to `capacity`.
+
+    It starts from random vectors (Frangella, Tropp and Udell, 2021). CG's directions then point to
+    what it still lacks, so keeping their products improves it at no cost in products.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._vectors: list[Tensor] = []
+        self._images: list[Tensor] = []
+
+    def __len__(self) -> int:
+        return sum(map(len, self._vectors))
+
+    def add(self, vectors: Tensor, images: Tensor) -> None:
+        # At K's unit length, each pair's rounding error is about as large as any other's.
+        lengths = (vectors * images).sum(1, keepdim=True).sqrt()
+        kept = (lengths[:, 0] > 0).nonzero()[: max(0, self.capacity - len(self)), 0]
+        self._vectors.append(vectors[kept] / lengths[kept])
+        self._images.append(images[kept] / lengths[kept])
+
+    def rescale(self, ratio: float) -> None:
+        """Follow K as it is multiplied by the square of `ratio`."""
+        self._vectors = [vectors / ratio for vectors in self._vectors]
+        self._images = [images * ratio for images in self._images]
+
+    def preconditioner(self, noise: Tensor) -> Preconditioner:
+        """Return an approximate inverse of K + diag(noise)."""
+        vectors, images = torch.cat(self._vectors), torch.cat(self._images)
+        core = vectors @ images.T
+        # The products' errors show as asymmetry, and what is no larger than those is not kept.
+        errors = float((core - core.T).square().mean().sqrt()) * len(core) ** 0.5
+        factor = inverse_root(core, max(1e-12, 3 * errors / float(core.norm()))) @ images
+        rest = spectrum(factor)[0][len(factor) // 4] if len(factor) == len(core) else 0
+        return LowRank(factor, Diagonal(noise + rest))

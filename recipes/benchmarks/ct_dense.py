@@ -1,0 +1,47 @@
+"""Pixel variances of a linearised U-Net against the dense float64 posterior, at a small size.
+
+python recipes/benchmarks/ct_dense.py
+"""
+
+import torch
+
+import linlap
+from linlap import tomography
+
+torch.manual_seed(0)
+project = tomography.Projector(32, torch.arange(20) * 9, 32)
+sinogram = project(tomography.phantom(32))
+sinogram += 0.05 * sinogram.mean() * torch.randn_like(sinogram)
+rough = project.rough_image(sinogram)
+model = linlap.models.UNet((8, 16, 16), scale=float(rough.max()))
+tomography.fit_image_prior(model, rough, project, sinogram, steps=800)
+likelihood = linlap.likelihoods.Gaussian(operator=project)
+posterior = linlap.fit(model, (rough, sinogram[None]), likelihood, n_samples=256, solver="cg")
+
+# J by one backward pass a pixel, in coordinates where the fitted prior is standard normal.
+weights = [model.double().get_parameter(name) for name in posterior.prior_std]
+std = torch.cat([part.flatten() for part in posterior.prior_std.values()])
+gradients = (
+    torch.autograd.grad(p, weights, retain_graph=True) for p in model(rough.double()).flatten()
+)
+jacobian = torch.stack([torch.cat([part.flatten() for part in row]) for row in gradients]) * std
+pixels = jacobian @ jacobian.T
+crossed = project(pixels.view(-1, 32, 32)).flatten(1)
+values, vectors = torch.linalg.eigh(project(crossed.T.reshape(-1, 32, 32)).flatten(1))
+
+# MacKay's updates for a multiple of that prior's variance, and for the noise.
+targets, multiple, noise = sinogram.flatten().double() @ vectors, 1.0, posterior.noise_std**2
+for _ in range(500):
+    total = multiple * values + noise
+    gamma = (multiple * values / total).sum()
+    multiple = multiple**2 * (values * (targets / total) ** 2).sum() / gamma
+    noise = (noise * targets / total).square().sum() / (len(values) - gamma)
+explained = (multiple * crossed @ vectors).square() @ (multiple * values + noise).reciprocal()
+errors = (
+    posterior.predict(rough).variance.flatten() / (multiple * pixels.diagonal() - explained) - 1
+)
+print(posterior, f"{len(values)} measurements; dense effective dimension {gamma:.1f}", sep="\n")
+print(
+    f"prior variance {1 / multiple - 1:+.1%}, noise {posterior.noise_std / noise.sqrt() - 1:+.1%}"
+)
+print(f"median error of the pixel variances: {errors.abs().median():.1%}")
