@@ -1,17 +1,20 @@
 """Two cheap approximations of a kernel's matrix: through landmarks, and through neighbours."""
 
+import math
+
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from linlap import seeding
-from linlap.gp.matrix import diagonal, tile_side, tiled
+from linlap.gp.matrix import diagonal, rounding_error, tiled
 from linlap.kernels.base import Kernel
 from linlap.solvers.preconditioning import cholesky, inverse_root
 
 
-def affordable_rank(x: Tensor, wanted: int) -> int:
-    """Lower a rank until its factor takes no more than 2^26 numbers, as far as 32."""
-    return min(wanted, len(x), max(32, 2**26 // len(x)))
+def affordable_rank(x: Tensor, wanted: int, numbers: float = 2**26) -> int:
+    """Lower a rank until its factor takes no more than so many numbers, as far as 32."""
+    return min(wanted, len(x), max(32, int(numbers) // len(x)))
 
 
 def landmarks(kernel: Kernel, x: Tensor, rank: int) -> tuple[Tensor, Tensor]:
@@ -55,29 +58,37 @@ def nearest(
     `spreads` is the prior standard deviation at x. A point sees only the rows before its entry of
     `ends`, and -1 stands for a neighbour that it lacks.
     """
-    height, width, found = tile_side(x) // 8, tile_side(x) * 8, []
+    height, found = max(16, min(256, 2**24 // len(x))), []
     for start in range(0, len(points), height):
-        some = points[start : start + height]
         limits = None if ends is None else ends[start : start + height, None]
-        scores, ids = [x.new_full((len(some), count), -torch.inf)], []
-        ids.append(torch.full_like(scores[0], -1, dtype=torch.long))
-        for first in range(0, len(x) if limits is None else int(limits.max()), width):
-            part = slice(first, first + width)
-            tile = kernel(some, x[part]) / spreads[part].clamp(min=1e-30)
-            if limits is not None and first + width > limits.min():
-                columns = torch.arange(first, first + tile.shape[1], device=x.device)
-                tile.masked_fill_(columns >= limits, -torch.inf)
-            best = tile.topk(min(count, tile.shape[1]), sorted=False)
-            scores.append(best.values)
-            ids.append(best.indices + first)
-        best = torch.cat(scores, dim=1).topk(count, sorted=False)
-        chosen = torch.cat(ids, dim=1).gather(1, best.indices)
-        found.append(chosen.masked_fill_(best.values == -torch.inf, -1))
+        seen = len(x) if limits is None else max(1, int(limits.max()))
+        scores = tiled(kernel, points[start : start + height], x[:seen])
+        scores /= spreads[:seen].clamp(min=1e-30)
+        if limits is not None:
+            first = int(limits.min())
+            late = torch.arange(first, seen, device=x.device) >= limits
+            scores[:, first:].masked_fill_(late, -torch.inf)
+        found.append(_largest(scores, count))
     return torch.cat(found)
+
+
+def _largest(scores: Tensor, count: int) -> Tensor:
+    """Return where each row's largest finite scores are, and -1 for those that it lacks."""
+    groups = scores.shape[1] // 16
+    places = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
+    if groups > 4 * count:
+        # They lie in the groups with the largest maxima, and maxima are far cheaper than topk.
+        best = scores[:, : 16 * groups].unflatten(1, (16, groups)).amax(1).topk(count).indices
+        members = (best[:, None] + groups * places[:1, :16, None]).flatten(1)
+        places = torch.cat([members, places[:, 16 * groups :]], dim=1)
+    values = F.pad(scores.gather(1, places), (0, count), value=-torch.inf)
+    values, chosen = values.topk(count, sorted=False)
+    return F.pad(places, (0, count)).gather(1, chosen).masked_fill_(values == -torch.inf, -1)
 
 
 def conditioning_sets(kernel: Kernel, x: Tensor, own: Tensor, count: int) -> Tensor:
     """Return each of the rows `own` after its nearest earlier rows, (own, count + 1)."""
+    x = x.double() if rounding_error(kernel, x) == math.inf else x
     spreads = diagonal(kernel, x).sqrt()
     return torch.cat([nearest(kernel, x[own], x, spreads, count, own), own[:, None]], dim=1)
 

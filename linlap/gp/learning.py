@@ -114,7 +114,7 @@ def _vecchia(nearness: Kernel, x: Tensor, y: Tensor, terms: int) -> Loss:
         count = torch.arange(terms + 1)
         edges = count + (len(x) - terms) * count**2 // terms**2
         own, weights = edges[:-1].to(own), edges.diff().to(y) / len(x)
-    sets = conditioning_sets(nearness, x.double(), own, _NEIGHBOURS)
+    sets = conditioning_sets(nearness, x, own, _NEIGHBOURS)
 
     def loss(kernel: Kernel, noise: Tensor) -> Iterator[Tensor]:
         for ids, shares in zip(sets.split(256), weights.split(256), strict=True):

@@ -11,10 +11,11 @@ from torch import Tensor
 from linlap import seeding
 from linlap.gp import approximation
 from linlap.gp.matrix import KernelMatrix, cross
+from linlap.memory import available_memory
 from linlap.solvers.preconditioning import LowRank, Preconditioner, cholesky
 
 _BATCH = 512  # rows in a step of SGD
-_RANK, _NEIGHBOURS = 384, 48  # of CG's preconditioner
+_NEIGHBOURS = 48  # in CG's preconditioner
 
 
 def block_size(n: int) -> int:
@@ -91,8 +92,9 @@ class KernelProblem:
 
     def _approximate_inverse(self) -> Preconditioner:
         kernel, x = self.matrix.kernel, self.matrix.x
-        # Long inputs make a pass dear, and give a network's kernel that many large eigenvalues.
-        rank = approximation.affordable_rank(x, min(max(_RANK, 2 * x[0].numel()), 4 * _RANK))
+        # The dearer a pass, the more rank pays. Long inputs also bring that many large eigenvalues.
+        wanted = max(round(4 * math.sqrt(len(x))), min(2 * x[0].numel(), 1536))
+        rank = approximation.affordable_rank(x, wanted, min(2**28, available_memory(x.device) / 64))
         factor = approximation.landmarks(kernel, x.double(), rank)[1]
         return LowRank(
             factor, approximation.Neighbours(kernel, x, factor, self.variance, _NEIGHBOURS)
