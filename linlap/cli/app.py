@@ -25,6 +25,7 @@ from linlap.cli.options import (
     Samples,
     Sheet,
     check_output,
+    leads,
     option,
     writing,
 )
@@ -113,7 +114,7 @@ def fit(
             "go to the model as they are. Leave those options out."
         )
     check_classes(network, examples, likelihood)
-    if not quiet:
+    if leads() and not quiet:
         print(
             f"{len(examples):,} examples; {examples.preparation or 'arrays as they are'}",
             file=sys.stderr,
@@ -131,8 +132,11 @@ def fit(
         max_minutes=max_minutes,
         state=state,
         seed=seed,
+        distributed=True,
         progress=not quiet,
     )
+    if not leads():
+        return
     posterior.notes = {
         "preparation": asdict(examples.preparation or preparation),
         "classes": examples.classes,
@@ -167,7 +171,9 @@ def evaluate(
     loaded, open_data = _load(posterior, *load_network(model, checkpoint, device))
     examples = open_data(data).limited(limit)
     unfamiliar = open_data(ood, labelled=False).limited(report_limit) if ood else None
-    result = linlap.evaluate(loaded, examples, progress=not quiet)
+    result = linlap.evaluate(loaded, examples, distributed=True, progress=not quiet)
+    if not leads():
+        return
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
     if report:
         title = f"{posterior.name} on {Path(data).name}"
@@ -187,6 +193,8 @@ def predict(
     quiet: Quiet = False,
 ) -> None:
     """Write predictions and their uncertainty as CSV."""
+    if not leads():
+        return
     if out:
         check_output(out, posterior, checkpoint, Path(data))
     loaded, open_data = _load(posterior, *load_network(model, checkpoint, device))
@@ -216,6 +224,8 @@ def _load(path: Path, network: nn.Module, usual: Preparation) -> tuple[linlap.Po
 
 
 def main() -> None:
+    if not leads():
+        warnings.simplefilter("ignore")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app()

@@ -17,7 +17,9 @@ from linlap.cli.options import (
     Samples,
     Sheet,
     check_output,
+    leads,
     option,
+    own_device,
     writing,
 )
 from linlap.cli.sheet import write_predictions
@@ -67,7 +69,7 @@ def fit(
             f"{table} has no input columns beside {target!r}. Separate its columns with commas, "
             "semicolons or tabs."
         )
-    values = data.numbers([*inputs, target]).to(device)
+    values = data.numbers([*inputs, target]).to(own_device(device))
     # A constant column says nothing of how the target changes with it.
     varying = (values.amax(0) > values.amin(0))[:-1].tolist()
     if not any(varying):
@@ -84,8 +86,11 @@ def fit(
         max_passes=max_passes,
         max_minutes=max_minutes,
         seed=seed,
+        distributed=True,
         progress=not quiet,
     )
+    if not leads():
+        return
     posterior.notes = {"inputs": used, "target": target}
     posterior.save(out)
     constant = [name for name in inputs if name not in used]
@@ -131,6 +136,8 @@ def predict(
     quiet: Quiet = False,
 ) -> None:
     """Write each row's prediction and interval, in the target's units, as CSV."""
+    if not leads():
+        return
     if out:
         check_output(out, posterior, table)
     loaded = gp.load(posterior, device=device)

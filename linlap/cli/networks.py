@@ -10,6 +10,7 @@ import torchvision
 from torch import nn
 
 from linlap import checkpoints, models
+from linlap.cli.options import own_device
 from linlap.cli.preparation import Preparation
 from linlap.models import cifar
 
@@ -38,6 +39,7 @@ def load_network(name: str, checkpoint: Path | None, device: str) -> tuple[nn.Mo
         model = model if classes == len(default) else build(num_classes=classes)
     if weights is not None:
         checkpoints.load_weights(model, weights)
+    device = own_device(device)
     first = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
     grey = first is not None and first.in_channels == 1
     try:

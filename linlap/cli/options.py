@@ -1,5 +1,6 @@
 """Options and checks that several commands share."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from linlap import storage
+from linlap import storage, team
 
 
 def option(text: str, *names: str, **settings: Any) -> Any:
@@ -22,6 +23,20 @@ Samples = Annotated[int, option("How many posterior samples to draw.")]
 MaxPasses = Annotated[float | None, option("Stop after this many passes.")]
 MaxMinutes = Annotated[float | None, option("Stop after this long.")]
 Sheet = Annotated[Path | None, option("The CSV file; by default, standard output.")]
+
+
+def leads() -> bool:
+    """Under torchrun, whether this is the one process that prints and saves."""
+    return team.launched_rank() == 0
+
+
+def own_device(device: str) -> str:
+    """Under torchrun, "cuda" means this process's own GPU."""
+    return (
+        f"cuda:{os.environ['LOCAL_RANK']}"
+        if device == "cuda" and "LOCAL_RANK" in os.environ
+        else device
+    )
 
 
 def check_output(path: Path, *others: Path | None) -> None:

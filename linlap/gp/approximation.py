@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from linlap import seeding
+from linlap import seeding, team
 from linlap.gp.matrix import diagonal, rounding_error, tiled
 from linlap.kernels.base import Kernel
 from linlap.solvers.preconditioning import cholesky, inverse_root
@@ -111,18 +111,26 @@ class Neighbours:
 
     def __init__(self, kernel: Kernel, x: Tensor, factor: Tensor, noise: float, count: int) -> None:
         order = torch.tensor(seeding.permutation(len(x), "vecchia"), device=x.device)
-        sets = conditioning_sets(kernel, x[order], torch.arange(len(x), device=x.device), count)
-        present, sets, explained = sets >= 0, order[sets], factor.T.to(x).contiguous()
-        values = []
-        for ids, mask in zip(sets.split(128), present.split(128), strict=True):
-            shared = explained[ids]
-            covariances = kernel.grams(x[ids]).baddbmm(shared, shared.mT, alpha=-1).to(factor)
+        # Later points have more to search, so the processes take them in turns.
+        members = team.current()
+        own = torch.arange(len(x), device=x.device)[members.rank :: members.size]
+        sets = order.new_zeros(len(x), count + 1)
+        values, explained = factor.new_zeros(sets.shape), factor.T.to(x).contiguous()
+        if len(own):
+            sets[own] = conditioning_sets(kernel, x[order], own, count)
+        present, sets = members.total(sets) >= 0, order[sets]
+        for rows in own.split(128) if len(own) else ():
+            shared = explained[sets[rows]]
+            covariances = (
+                kernel.grams(x[sets[rows]]).baddbmm(shared, shared.mT, alpha=-1).to(factor)
+            )
             covariances.diagonal(dim1=1, dim2=2).add_(noise)
-            values.append(last_conditionals(covariances, mask))
+            values[rows] = last_conditionals(covariances, present[rows])
+        entries = members.total(values)[present]
         places = torch.stack([order[:, None].expand_as(sets)[present], sets[present]])
         self._forward, self._backward = (
             torch.sparse_coo_tensor(
-                index, torch.cat(values)[present], (len(x), len(x)), check_invariants=False
+                index, entries, (len(x), len(x)), check_invariants=False
             ).coalesce()
             for index in (places, places.flip(0))
         )

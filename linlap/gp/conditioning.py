@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from linlap import team
 from linlap.gp.matrix import KernelMatrix, diagonal, rounding_error
 from linlap.gp.prior import PriorFunctions
 from linlap.gp.problem import DenseProblem, KernelProblem
@@ -98,7 +99,7 @@ def solve(problem: KernelProblem, name: str, tolerance: float, budget: Budget) -
     solver = make_solver(name, problem)
     with closing(budget):
         shortfall = converge(solver, tolerance, budget)
-    weights = solver.solution()
+    weights = team.current().copy(solver.solution())
     if not weights.isfinite().all():
         raise ValueError(
             "The solve gave NaN or infinity. Check that the kernel is finite and positive "

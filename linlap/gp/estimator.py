@@ -46,6 +46,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             solver=self.solver,
             max_minutes=self.max_minutes,
             seed=check_random_state(self.random_state).randint(2**31 - 1),
+            distributed=False,
             progress=False,
         )
         return self

@@ -4,6 +4,9 @@ import math
 from numbers import Real
 from typing import Any, Literal
 
+import torch
+
+from linlap import team
 from linlap.gp import inputs
 from linlap.gp.conditioning import Settings, choose_solver
 from linlap.gp.learning import learn
@@ -29,6 +32,7 @@ def fit(
     max_passes: float | None = None,
     max_minutes: float | None = None,
     seed: int = 0,
+    distributed: bool | None = None,
     progress: bool = True,
 ) -> Posterior:
     """Return the posterior of f ~ GP(prior_mean, kernel), given y = f(x) + noise.
@@ -46,6 +50,8 @@ def fit(
         max_passes: Stop, with a warning, after this many passes over the kernel's matrix.
         max_minutes: Stop, with a warning, after this long.
         seed: Fixes every random draw.
+        distributed: Under torchrun the processes share the work, if all make this call within a
+            minute. True waits for them without limit, and False has each work alone.
         progress: Whether to show progress bars.
     """
     check_choice("solver", solver, ("auto", *TOLERANCES))
@@ -57,9 +63,11 @@ def fit(
         raise ValueError(f"prior_mean must be a number or 'average', not {prior_mean!r}.")
     settings = Settings(solver, tolerance, int(n_samples), int(seed))
     budget = Budget(max_passes, max_minutes, progress)
+    device = x.device if isinstance(x, torch.Tensor) else torch.device("cpu")
+    job = (kernel, level, prior_mean, settings, max_passes, max_minutes)
 
-    with inputs.computing(getattr(x, "device", None)):
-        x, y = inputs.as_data(x, y)
+    with team.joining(lambda: job, device, distributed), inputs.computing(device):
+        x, y = inputs.pooled(*inputs.as_data(x, y))
         choose_solver(solver, x, True)
         kernel = inputs.checked_kernel(as_kernel(kernel), x)
         table = y.reshape(len(y), -1)

@@ -1,22 +1,23 @@
 """Checks of the points, targets and kernel that a user gives."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load, save
 from torch import Tensor
 
-from linlap import seeding
+from linlap import seeding, team
 from linlap.kernels.base import Kernel, in_any_precision
 
 
 @contextmanager
-def computing(device: Any) -> Iterator[None]:
+def computing(device: torch.device) -> Iterator[None]:
     """Undo the caller's inference mode and autocast, and record no gradients."""
-    kind = device.type if isinstance(device, torch.device) else "cpu"
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
 
@@ -63,11 +64,27 @@ def as_data(x: Any, y: Any, like: Tensor | None = None) -> tuple[Tensor, Tensor]
     return x.detach().clone(), y.detach().to(x.device, torch.float64, copy=True)
 
 
+def pooled(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the whole team's data: its shards in order, or one copy if they are all the same."""
+    members = team.current()
+    if members.size == 1:
+        return x, y
+    own = save({"x": x.cpu().contiguous(), "y": y.cpu().contiguous()})
+    if len(set(members.poll(hashlib.sha256(own).hexdigest()))) == 1:
+        return x, y
+    shards = [load(members.receive(own, rank)) for rank in range(members.size)]
+    all_x, all_y = (torch.cat([shard[name] for shard in shards]).to(x.device) for name in "xy")
+    return all_x, all_y
+
+
 def checked_kernel(kernel: Kernel, x: Tensor) -> Kernel:
     """Return a kernel that works in either precision, having checked it on a few of the points."""
     some = x[seeding.permutation(len(x), "check")[:24]]
     kernel = in_any_precision(kernel, some)
     square = kernel(some.double(), some.double())
+    sums = team.current().poll(float(square.sum()))
+    if max(sums) - min(sums) > 1e-6 * square.abs().sum():
+        raise ValueError("The processes' kernels differ. Pass distributed=False for separate fits.")
     slack = 1e-3 * square.abs().max()
     if not (
         slack > 0

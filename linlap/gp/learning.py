@@ -11,13 +11,13 @@ from scipy.optimize import OptimizeResult, minimize
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from linlap import seeding
+from linlap import seeding, team
 from linlap.gp.approximation import conditioning_sets, last_conditionals
 from linlap.kernels.base import Kernel
 from linlap.solvers.budget import ConvergenceWarning
 from linlap.solvers.preconditioning import cholesky
 
-# Parts of -log p(y) / n for a kernel and a noise variance. Each is differentiated and then freed.
+# This process's parts of -log p(y) / n, for a kernel and a noise variance.
 Loss = Callable[[Kernel, Tensor], Iterator[Tensor]]
 
 EXACT_UP_TO = 1000  # points
@@ -31,6 +31,7 @@ def learn(
     kernel: Kernel, x: Tensor, y: Tensor, noise_std: float | None, seed: int, progress: bool
 ) -> tuple[Kernel, float]:
     """Fill in what is left as None. `y` is (points, outputs), less its prior mean."""
+    members = team.current()
     size = float(y.square().mean().sqrt()) or 1.0
     order = seeding.permutation(len(x), seed, "learning")
     x, y = x[order], y[order]
@@ -49,15 +50,15 @@ def learn(
         return filled, next(values) if noise_std is None else first.new_tensor(noise_std)
 
     def evaluate(point: np.ndarray, loss: Loss) -> tuple[float, np.ndarray]:
-        logs, total = torch.tensor(point, requires_grad=True), 0.0
+        logs = torch.tensor(point, requires_grad=True)
+        sums = logs.new_zeros(1 + len(logs))  # the loss, and its gradient
         with torch.enable_grad():
             filled, std = model(logs)
             for part in loss(filled, std.square()):
-                part.backward(inputs=[logs], retain_graph=True)
-                total += float(part.detach())
+                gradient = torch.autograd.grad(part, logs, retain_graph=True)[0]
+                sums += torch.cat([part.detach().cpu()[None], gradient])
         bar.update()
-        assert logs.grad is not None
-        return total - math.log(size), logs.grad.numpy()
+        return float(members.total(sums)[0]) - math.log(size), sums[1:].numpy()
 
     def descend(point: np.ndarray, steps: int, exact_up_to: int, terms: int) -> OptimizeResult:
         loss: Loss = partial(_exact, x=x, y=y)
@@ -67,7 +68,9 @@ def learn(
         bounds = [(-_RANGE, _RANGE)] * len(point)
         return minimize(evaluate, point, (loss,), "L-BFGS-B", True, bounds=bounds, options=options)
 
-    with tqdm(desc="learning the kernel", disable=not progress, delay=1, leave=False) as bar:
+    with tqdm(
+        desc="learning the kernel", disable=not (progress and members.leads), delay=1, leave=False
+    ) as bar:
         # From length-scales that are too long, the search ends by calling everything noise.
         lengths = np.repeat([float(guess.ndim) for guess in guesses], sizes)
         shrinkages = (0, 2, 4) if lengths.any() else (0,)
@@ -92,6 +95,8 @@ def _with_noise(covariances: Tensor, noise: Tensor) -> Tensor:
 
 
 def _exact(kernel: Kernel, noise: Tensor, x: Tensor, y: Tensor) -> Iterator[Tensor]:
+    if not team.current().leads:
+        return
     covariance = _with_noise(kernel(x.double(), x.double()), noise)
     with torch.no_grad():
         factor = cholesky(covariance.detach())
@@ -114,6 +119,8 @@ def _vecchia(nearness: Kernel, x: Tensor, y: Tensor, terms: int) -> Loss:
         count = torch.arange(terms + 1)
         edges = count + (len(x) - terms) * count**2 // terms**2
         own, weights = edges[:-1].to(own), edges.diff().to(y) / len(x)
+    turns = slice(team.current().rank, None, team.current().size)
+    own, weights = own[turns], weights[turns]
     sets = conditioning_sets(nearness, x, own, _NEIGHBOURS)
 
     def loss(kernel: Kernel, noise: Tensor) -> Iterator[Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Generator
 import torch
 from torch import Tensor
 
-from linlap import seeding
+from linlap import seeding, team
 from linlap.kernels.base import Kernel, OutOfRange
 
 _KEPT = 2**25  # entries; a matrix, or some rows of one, is kept whole up to this size
@@ -80,28 +80,41 @@ class KernelMatrix:
         """Return these rows, if they are few enough to hold."""
         if self.whole is not None:
             return self.whole[ids]
-        return tiled(self.kernel, self.x[ids], self.x) if len(ids) * len(self) <= _KEPT else None
+        if len(ids) * len(self) > _KEPT or team.current().size > 1:
+            return None
+        return tiled(self.kernel, self.x[ids], self.x)
 
     def apply_rows(self, ids: Tensor, weights: Tensor) -> Tensor:
         """Return these entries of K w."""
         if self.whole is not None:
             return weights @ self.whole[ids].T
-        return cross(self.kernel, weights, self.x, self.x[ids])
+        return self._cross(weights, self.x, self.x[ids])
+
+    def combine_rows(self, ids: Tensor, values: Tensor) -> Tensor:
+        """Return the sum of these rows of K, each times its value."""
+        return self._cross(values, self.x[ids], self.x)
+
+    def _cross(self, weights: Tensor, sources: Tensor, points: Tensor) -> Tensor:
+        return (
+            team.current()
+            .split(len(points), lambda part: cross(self.kernel, weights, sources, points[part]).T)
+            .T
+        )
 
     def product(self, vectors: Tensor) -> Generator[float, None, Tensor]:
         """Return K v, yielding the passes as they are spent. Each tile serves its mirror too."""
         if self.whole is not None:
             yield 1.0
             return vectors.to(self.whole) @ self.whole
-        side = tile_side(self.x)
+        side, members = tile_side(self.x), team.current()
         points = self.x.split(side)
         parts = [part.to(self.x).contiguous() for part in vectors.split(side, dim=1)]
         totals = [torch.zeros_like(part) for part in parts]
         for i, some in enumerate(points):
-            for j in range(i + 1):
+            for j in range((i + members.rank) % members.size, i + 1, members.size):
                 tile = self.kernel(some, points[j])
                 totals[j].addmm_(parts[i], tile)
                 if j < i:
                     totals[i].addmm_(parts[j], tile.T)
             yield (i + 1) / math.comb(len(points) + 1, 2)
-        return torch.cat(totals, dim=1)
+        return members.total(torch.cat(totals, dim=1))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linlap import seeding, storage
+from linlap import seeding, storage, team
 from linlap.gp import inputs
 from linlap.gp.conditioning import Settings, Solution, set_up, solve
 from linlap.gp.matrix import cross, tiled
@@ -171,13 +171,15 @@ class Posterior:
         *,
         max_passes: float | None = None,
         max_minutes: float | None = None,
+        distributed: bool | None = None,
         progress: bool = True,
     ) -> "Posterior":
         """Add points, in place, and return self. The solve starts from the present weights."""
         check_limits(self.n_samples, max_passes=max_passes, max_minutes=max_minutes)
         budget, old = Budget(max_passes, max_minutes, progress), self._model
-        with inputs.computing(old.x.device):
-            x, y = inputs.as_data(x, y, old.x)
+        job = ("update", self._settings, self._means[:, :8].tolist(), max_passes, max_minutes)
+        with team.joining(lambda: job, old.x.device, distributed), inputs.computing(old.x.device):
+            x, y = inputs.pooled(*inputs.as_data(x, y, old.x))
             if y[0].numel() != len(old.mean):
                 raise ValueError(
                     f"The training targets have shape {tuple(old.y.shape)}, so these cannot have "

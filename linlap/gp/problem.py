@@ -10,7 +10,7 @@ from torch import Tensor
 
 from linlap import seeding
 from linlap.gp import approximation
-from linlap.gp.matrix import KernelMatrix, cross
+from linlap.gp.matrix import KernelMatrix
 from linlap.memory import available_memory
 from linlap.solvers.preconditioning import LowRank, Preconditioner, cholesky
 
@@ -168,7 +168,7 @@ class KernelBatch:
         return (weights @ self._rows.T)[..., None] / self._std
 
     def transpose(self, values: Tensor) -> Tensor:
-        values, x = values[..., 0] / self._std, self._matrix.x
+        values = values[..., 0] / self._std
         if self._rows is None:
-            return cross(self._matrix.kernel, values, x[self.ids], x)
+            return self._matrix.combine_rows(self.ids, values)
         return values @ self._rows

@@ -39,7 +39,13 @@ class Thompson:
         self._learnt_from = 0
         # Wrong options should fail now, and not after the first costly evaluations.
         trial: dict[str, Any] = {"noise_std": 1.0, "solver": "exact"}
-        fit(self._kernel, box.T, [0.0, 1.0], n_samples=2, **trial | self._options)
+        fit(
+            self._kernel,
+            box.T,
+            [0.0, 1.0],
+            n_samples=2,
+            **trial | self._options | {"distributed": False},
+        )
 
     def tell(self, x: Any, y: Any) -> None:
         """Record the values `y` that were observed at the points `x`."""

@@ -21,23 +21,26 @@ def evaluate(
     data: Any,
     *,
     views: Views | Literal["auto"] | None = "auto",
+    distributed: bool | None = None,
     progress: bool = True,
 ) -> Evaluation:
     """Score the posterior and the plain network on held-out data, in any form that `fit` takes.
 
     `views` maps a batch of inputs to a list of versions of it with the same targets, for a second
     joint score. "auto" gives an image classifier small shifts, and any other model none.
+    `distributed` is as for `fit`.
     """
     if not (callable(views) or views in ("auto", None)):
         raise ValueError(f"views must be a function, 'auto' or None, not {views!r}.")
     scorer = Scorer()
-    with posterior._held_out(data) as source:
+    job = ("evaluate", views is None, callable(views))
+    with posterior._joining(distributed, *job) as members, posterior._held_out(data) as source:
         # Spread over the whole set, which may be sorted by class.
         wanted = min(_ANCHORS, max(20, source.n_examples // 5))
         anchors, seen = set(seeding.permutation(source.n_examples, "anchors")[:wanted]), 0
         batches = source.read(range(len(source)))
         for inputs, targets in tqdm(
-            batches, "evaluating", len(source), disable=not progress, delay=1
+            batches, "evaluating", len(source), disable=not (progress and members.leads), delay=1
         ):
             prediction = posterior.predict(inputs)
             scorer.add(prediction, targets)

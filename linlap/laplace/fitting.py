@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from linlap import storage
+from linlap import storage, team
 from linlap.autodiff.modes import isolated
 from linlap.autodiff.network import Network
 from linlap.laplace import cost, evidence, sampling
@@ -43,6 +43,7 @@ def fit(
     max_minutes: float | None = None,
     state: str | Path | None = None,
     seed: int = 0,
+    distributed: bool | None = None,
     progress: bool = True,
 ) -> Posterior:
     """Draw samples from the linearised Laplace posterior N(0, (J'BJ + prior precision)^-1).
@@ -66,6 +67,8 @@ def fit(
         max_minutes: Stop, with a warning, after this long.
         state: A file in which to keep progress. The same call goes on from it.
         seed: Fixes every random draw.
+        distributed: Under torchrun the processes share the work, if all make this call within a
+            minute. True waits for them without limit, and False has each work alone.
         progress: Whether to show progress bars.
     """
     likelihood = names.resolve(likelihood, noise_std)
@@ -75,8 +78,13 @@ def fit(
     state_path = None if state is None else storage.check_writable(state)
     budget = Budget(max_passes, max_minutes, progress)
     network = Network(model, paired=isinstance(likelihood, Heteroscedastic))
+    options = (likelihood, weights, prior, prior_precision, n_samples, solver, tolerance, seed)
+    limits = (max_passes, max_minutes, state is None)
 
-    with isolated(network.device):
+    with (
+        team.joining(lambda: (network.fingerprint(), options, limits), network.device, distributed),
+        isolated(network.device),
+    ):
         examples = sampling.open_training_set(network, data, likelihood, weights, progress)
         check_precision(prior_precision, network)
         cost.check_memory(examples, "dual" if solver == "auto" else solver, n_samples)

@@ -1,7 +1,7 @@
 """The posterior of a network: predictions, more samples, calibration and its file."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from linlap import calibration, storage
+from linlap import calibration, storage, team
 from linlap.autodiff.inputs import Inputs, count, map_tensors, take, tensors
 from linlap.autodiff.jacobian import Jacobian
 from linlap.autodiff.modes import isolated
 from linlap.autodiff.network import Network
 from linlap.laplace import checks, cost, sampling
-from linlap.laplace.data import Source, open_source
+from linlap.laplace.data import Source
 from linlap.laplace.evidence import Round, Tuning, read_round
 from linlap.laplace.prior import output_variance
 from linlap.laplace.problem import LinearisedProblem
+from linlap.laplace.sharing import SharedJacobian, open_shared
 from linlap.likelihoods import Gaussian, Heteroscedastic, Likelihood, names
 from linlap.likelihoods.operators import Operator
 from linlap.prediction import Prediction
@@ -135,14 +136,23 @@ class Posterior:
                 Tensor.detach, take(inputs, [i % count(inputs) for i in range(4)])
             )
             checks.checked_outputs(self._network, example)
-            self._jacobians[key] = Jacobian(self._network, example)
+            self._jacobians[key] = SharedJacobian(self._network, example)
         return self._jacobians[key]
+
+    def _joining(self, distributed: bool | None, *job: Any) -> AbstractContextManager[team.Team]:
+        """Share work with the processes that hold this same posterior."""
+
+        def describe() -> Any:
+            ends = self._samples[[0, -1], :8].tolist()
+            return self._network.fingerprint(), ends, self.temperature, self.spread, job
+
+        return team.joining(describe, self._network.device, distributed)
 
     @contextmanager
     def _held_out(self, data: Any) -> Iterator[Source]:
         """Open data, in any form that `fit` takes, as batches in its own order."""
         with isolated(self._network.device):
-            source = open_source(data, self._network.module)
+            source = open_shared(data, self._network.module)
             jacobian = self._jacobian(self._network.prepare(source.peek()[0], detach=True))
             fitting = 2**23 // (self.n_samples * jacobian.output_shape.numel())
             source.arrange(max(1, min(jacobian.capacity, fitting, 256)), shuffle=False)
@@ -156,12 +166,14 @@ class Posterior:
         *,
         max_passes: float | None = None,
         max_minutes: float | None = None,
+        distributed: bool | None = None,
         progress: bool = True,
     ) -> "Posterior":
         """Draw more samples at the tuned precision, from the training data, and return self."""
         check_limits(n_samples, max_passes=max_passes, max_minutes=max_minutes)
         budget, how = Budget(max_passes, max_minutes, progress), self._provenance
-        with isolated(self._network.device):
+        job = ("add_samples", n_samples, max_passes, max_minutes)
+        with self._joining(distributed, *job), isolated(self._network.device):
             chosen = list(self._network.weights)
             examples = sampling.open_training_set(
                 self._network, data, self.likelihood, chosen, progress
@@ -189,7 +201,12 @@ class Posterior:
         return self
 
     def calibrate(
-        self, validation_data: Any, objective: str = "nll", progress: bool = True
+        self,
+        validation_data: Any,
+        objective: str = "nll",
+        progress: bool = True,
+        *,
+        distributed: bool | None = None,
     ) -> "Posterior":
         """Tune `temperature` and `spread` on held-out data, and return self.
 
@@ -197,12 +214,15 @@ class Posterior:
         the plain network's.
         """
         calibration.check_objective(objective)
-        with self._held_out(validation_data) as source:
+        with (
+            self._joining(distributed, "calibrate") as members,
+            self._held_out(validation_data) as source,
+        ):
             batches = tqdm(
                 source.read(range(len(source))),
                 "predicting",
                 len(source),
-                disable=not progress,
+                disable=not (progress and members.leads),
                 delay=1,
             )
             pairs = [(self._linearise(x), y) for x, y in batches]

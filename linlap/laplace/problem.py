@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from linlap import seeding
+from linlap import seeding, team
 from linlap.autodiff.inputs import take
+from linlap.laplace.sharing import SharedBlock
 from linlap.laplace.training_set import Examples, TrainingSet
 from linlap.likelihoods.discrete import Categorical, Discrete
 from linlap.solvers.interface import Block
@@ -93,15 +94,19 @@ class LinearisedProblem:
                 torch.cat(parts, dim=-1) for parts in zip(*pending, strict=True)
             )
             pending.clear()
-            return Block(row_ids, buffer[: len(row_ids)], targets, noise, groups)
+            return SharedBlock(row_ids, buffer[: len(row_ids)], targets, noise, groups)
 
-        limit = max(1, min(len(buffer), self.data.jacobian.capacity // 2))
+        members = team.current()
+        limit = max(1, min(len(buffer), self.data.jacobian.capacity // 2 * members.size))
         for batch, places, columns in self._pieces(ids, self._threshold(thinning), order, limit):
             if filled + len(places) > len(buffer):
                 yield flush()
                 filled = 0
-            for name, rows in self._rows(batch, places).items():
-                torch.mul(rows, scales[name], out=slots[name][filled : filled + len(places)])
+            piece, own = slice(filled, filled + len(places)), members.share(len(places))
+            if len(places[own]):
+                for name, rows in self._rows(batch, places[own]).items():
+                    torch.mul(rows, scales[name], out=slots[name][piece][own])
+            members.exchange(buffer[piece])
             filled += len(places)
             pending.append(columns)
         if pending:

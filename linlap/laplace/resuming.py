@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linlap import storage
+from linlap import storage, team
 from linlap.laplace.evidence import Tuning
 from linlap.solvers.budget import Budget
 
@@ -21,6 +21,8 @@ class StateFile:
         self._path, self._job = path, job
         self._next_save = 0.0
         self._saved: dict[str, Any] | None = None
+        if len(set(team.current().poll(path.exists()))) > 1:
+            raise ValueError(f"Only some of the processes can see {path}. Put it on a shared disk.")
         if path.exists():
             tensors, record = storage.read(path, _KIND, _VERSION)
             changed = [key for key in job if record["job"].get(key) != job[key]]
@@ -42,7 +44,7 @@ class StateFile:
     def save(self, tuning: Tuning, budget: Budget) -> None:
         """Save, unless that would take more than a twentieth of the time."""
         start = time.monotonic()
-        if start >= self._next_save:
+        if start >= self._next_save and team.current().leads:
             tensors: dict[str, Tensor] = {}
             state = storage.pack({"tuning": tuning.state(), "spent": budget.totals()}, tensors)
             storage.write(self._path, _KIND, _VERSION, tensors, {"job": self._job, "state": state})

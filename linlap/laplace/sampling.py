@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from linlap.autodiff.jacobian import Jacobian
+from linlap import team
 from linlap.autodiff.network import Network
 from linlap.laplace import checks
-from linlap.laplace.data import open_source
 from linlap.laplace.evidence import Tuning
 from linlap.laplace.measurements import Measurements
 from linlap.laplace.problem import LinearisedProblem
+from linlap.laplace.sharing import SharedJacobian, open_shared
 from linlap.laplace.training_set import TrainingSet
 from linlap.likelihoods import Likelihood
 from linlap.solvers.budget import Budget
@@ -30,7 +30,7 @@ def open_training_set(
     network: Network, data: Any, likelihood: Likelihood, weights: Any, progress: bool
 ) -> TrainingSet:
     """Select the weights, and run every check that needs only a few examples."""
-    source = open_source(data, network.module)
+    source = open_shared(data, network.module)
     checks.check_no_augmentation(source)
     inputs, targets = source.peek()
     inputs = network.prepare(inputs, detach=True)
@@ -39,7 +39,7 @@ def open_training_set(
     likelihood = likelihood.bind(outputs, targets)
     likelihood.align(outputs, targets)
     checks.check_logits(network, inputs, outputs, likelihood)
-    jacobian = Jacobian(network, inputs)
+    jacobian = SharedJacobian(network, inputs)
     jacobian.verify()
     return TrainingSet(source, jacobian, likelihood, progress)
 
@@ -58,7 +58,7 @@ def draw(tuning: Tuning, budget: Budget, after_step: Callable[[], None] = lambda
     with closing(budget):
         reason = tuning.run(budget, after_step)
     problem = tuning.problem
-    samples = tuning.solver.solution()[: problem.n_samples] * problem.scale
+    samples = team.current().copy(tuning.solver.solution()[: problem.n_samples] * problem.scale)
     if not samples.isfinite().all():
         raise ValueError(
             "The samples contain NaN or infinity, so some example's gradient does. Look for a "

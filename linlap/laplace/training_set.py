@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from linlap import seeding
+from linlap import seeding, team
 from linlap.autodiff.inputs import Inputs, take, tensors
 from linlap.autodiff.jacobian import Jacobian
 from linlap.laplace import checks
@@ -106,7 +106,7 @@ class TrainingSet:
             yield Examples(index, inputs, targets, outputs, self.likelihood)
 
     def _with_bar(self, order: list[int], description: str) -> Iterable[Examples]:
-        hidden = not self._progress
+        hidden = not (self._progress and team.current().leads)
         return tqdm(self.read(order), description, len(order), leave=False, disable=hidden, delay=1)
 
     def by_group(self, values: Tensor) -> Tensor:

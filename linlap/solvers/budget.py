@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from tqdm.auto import tqdm
 
+from linlap import team
+
 _BAR = "{l_bar}{bar}| {n:.1f}/{total:.0f} passes [{elapsed}<{remaining}{postfix}]"
 T = TypeVar("T")
 
@@ -33,7 +35,11 @@ class Budget:
 
     @property
     def spent(self) -> bool:
-        return self.passes >= self._max_passes - 1e-6 or self.seconds >= self._max_seconds
+        late = (
+            self._max_seconds < math.inf
+            and team.current().agreed(self.seconds) >= self._max_seconds
+        )
+        return late or self.passes >= self._max_passes - 1e-6
 
     def unless_limited(self, max_passes: float) -> None:
         """Set this limit if the user set none."""
@@ -70,7 +76,7 @@ class Budget:
                 desc="solving",
                 total=total,
                 initial=self.passes,
-                disable=not self._progress,
+                disable=not (self._progress and team.current().leads),
                 smoothing=0,
                 bar_format=_BAR,
             )

@@ -1,0 +1,130 @@
+"""The data, the Jacobian and the blocks of rows, with their work split over the current team."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from safetensors.torch import load, save
+from torch import Tensor, nn
+
+from linlap import team
+from linlap.autodiff.inputs import Inputs, count, take, tensors, with_tensors
+from linlap.autodiff.jacobian import Jacobian
+from linlap.laplace.data import Pair, Source, open_source
+from linlap.solvers.interface import Block
+
+
+def open_shared(data: Any, model: nn.Module) -> Source:
+    source = open_source(data, model)
+    return source if team.current().size == 1 else SharedSource(source, team.current())
+
+
+class SharedSource(Source):
+    """One process reads each batch and hands it round.
+
+    Processes that hold the same examples count them once. Otherwise each holds a shard of them.
+    """
+
+    def __init__(self, own: Source, members: team.Team) -> None:
+        self._own, self._team, self._structure = own, members, own.peek()
+        sizes = members.poll(own.n_examples)
+        alike = len(set(sizes)) == 1
+        self._identical = alike and len(set(members.poll(_digest([self._structure])))) == 1
+        self._holders = range(members.size)
+        if alike and not self._identical:
+            # They may still be the same examples, which each process has shuffled its own way.
+            own.arrange(64)
+            if len(set(members.poll(_digest(own.read(range(len(own))))))) == 1:
+                self._holders = range(1)
+        self.n_examples = sizes[0] if self._identical else sum(sizes[r] for r in self._holders)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def arrange(self, batch_size: int, shuffle: bool = True) -> None:
+        self._own.arrange(batch_size, shuffle)
+        lengths = self._team.poll(len(self._own))
+        self._places = [(rank, index) for rank in self._holders for index in range(lengths[rank])]
+        if self._identical:
+            self._places = self._places[: lengths[0]]
+
+    def read(self, order: Iterable[int]) -> Iterator[Pair]:
+        rank, size = self._team.rank, self._team.size
+        places = [self._places[index] for index in order]
+        if self._identical:
+            places = [(turn % size, index) for turn, (_, index) in enumerate(places)]
+        own = self._own.read([index for reader, index in places if reader == rank])
+        for start in range(0, len(places), size):
+            # All read before any waits, so that they decode at the same time.
+            readers = [reader for reader, _ in places[start : start + size]]
+            packed = [_pack(next(own)) if reader == rank else b"" for reader in readers]
+            for reader, data in zip(readers, packed, strict=True):
+                leaves = load(self._team.receive(data, reader))
+                yield with_tensors(self._structure, (leaves[str(i)] for i in range(len(leaves))))
+
+
+def _pack(pair: Pair) -> bytes:
+    return save(
+        {str(i): x.detach().cpu().contiguous().clone() for i, x in enumerate(tensors(pair))}
+    )
+
+
+def _digest(pairs: Iterable[Pair]) -> int:
+    """Return a hash of the examples that does not depend on their order."""
+    examples = (take(pair, [index]) for pair in pairs for index in range(count(pair)))
+    return sum(int.from_bytes(hashlib.sha256(_pack(one)).digest()[:16]) for one in examples)
+
+
+class SharedJacobian(Jacobian):
+    """Splits a product by examples, or by vectors where there are too few examples."""
+
+    def outputs(self, inputs: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
+        local = super().outputs
+        if weights is not None:  # a step of a product that is split already
+            return local(inputs, weights)
+        return team.current().split(count(inputs), lambda part: local(take(inputs, part)))
+
+    def apply(self, inputs: Inputs, vectors: Tensor) -> Tensor:
+        members, local = team.current(), super().apply
+        if members.size == 1 or count(inputs) < members.size:
+            return members.split(len(vectors), lambda part: local(inputs, vectors[part]))
+        return members.split(
+            count(inputs), lambda part: local(take(inputs, part), vectors).transpose(0, 1)
+        ).transpose(0, 1)
+
+    def transpose(self, inputs: Inputs, cotangents: Tensor) -> Tensor:
+        members, local = team.current(), super().transpose
+        if count(inputs) < members.size:
+            return members.split(len(cotangents), lambda part: local(inputs, cotangents[part]))
+        own = members.share(count(inputs))
+        return members.total(local(take(inputs, own), cotangents[:, own]))
+
+    def apply_for_transpose(
+        self, inputs: Inputs, vector: Tensor
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor] | None]:
+        members = team.current()
+        if members.size == 1:
+            return super().apply_for_transpose(inputs, vector)
+        if count(inputs) < members.size or self._apply != self._apply_batched:
+            return self.apply(inputs, vector[None])[0], None
+        own = members.share(count(inputs))
+        product, pull_back = super().apply_for_transpose(take(inputs, own), vector)
+        assert pull_back is not None
+        whole = members.split(count(inputs), lambda _: product)
+        return whole, lambda cotangent: members.total(pull_back(cotangent[own]))
+
+
+class SharedBlock(Block):
+    """Rows that every process holds, with the Gram matrix split by rows and the rest by samples."""
+
+    def gram(self) -> Tensor:
+        return team.current().split(len(self.ids), lambda part: self.matrix[part] @ self.matrix.T)
+
+    def apply(self, weights: Tensor) -> Tensor:
+        local = super().apply
+        return team.current().split(len(weights), lambda part: local(weights[part]))
+
+    def add(self, weights: Tensor, values: Tensor) -> None:
+        own = team.current().share(len(weights))
+        super().add(weights[own], values[own])
+        team.current().exchange(weights)

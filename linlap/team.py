@@ -1,0 +1,182 @@
+"""The processes that share one job through torch.distributed.
+
+Every process runs the same steps on the same numbers, and only the costly products are split. So
+the solvers know nothing of this, and a fit's state belongs to no particular number of processes.
+"""
+
+import hashlib
+import json
+import os
+import re
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+_PATIENCE = 60.0  # seconds to wait for the others, in case they are not going to make this call
+
+
+@dataclass(frozen=True)
+class Team:
+    """Every process must call the same methods in the same order. A team of one does nothing."""
+
+    rank: int = 0
+    size: int = 1
+    wire: torch.device | None = None  # where the backend needs its tensors, if it matters
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, count: int, rank: int | None = None) -> slice:
+        rank = self.rank if rank is None else rank
+        return slice(count * rank // self.size, count * (rank + 1) // self.size)
+
+    def _collect(self, tensor: Tensor, operation: Callable[[Tensor], Any]) -> Tensor:
+        if self.size > 1 and tensor.numel():
+            sent = tensor.detach().to(self.wire or tensor.device).contiguous()
+            operation(sent)
+            if sent.data_ptr() != tensor.data_ptr():
+                tensor.copy_(sent)
+        return tensor
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """Add up the processes' tensors, in place."""
+        return self._collect(tensor, dist.all_reduce)
+
+    def copy(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """Overwrite every process's tensor with one's."""
+        return self._collect(tensor, lambda sent: dist.broadcast(sent, source))
+
+    def exchange(self, tensor: Tensor) -> Tensor:
+        """Give everyone the `share` of axis 0 that each process has filled in."""
+        for rank in range(self.size):
+            self.copy(tensor[self.share(len(tensor), rank)], rank)
+        return tensor
+
+    def split(self, count: int, compute: Callable[[slice], Tensor]) -> Tensor:
+        """Return compute(slice(count)), where each process computes a part of axis 0."""
+        if count < self.size or self.size == 1:
+            return compute(slice(0, count))
+        own = compute(self.share(count))
+        whole = own.new_empty(count, *own.shape[1:])
+        whole[self.share(count)] = own
+        return self.exchange(whole)
+
+    def agreed(self, value: float) -> float:
+        """Return the first process's value, for a decision that all must take alike."""
+        if self.size == 1:
+            return value
+        return float(self.copy(torch.tensor([value], dtype=torch.float64, device="cpu")))
+
+    def receive(self, data: bytes, source: int) -> bytes:
+        """Return the `data` of one process."""
+        length = int(self.copy(torch.tensor([len(data)], device="cpu"), source))
+        buffer = bytearray(data if self.rank == source else length)
+        self.copy(torch.frombuffer(buffer, dtype=torch.uint8), source)
+        return bytes(buffer)
+
+    def poll(self, value: Any) -> list[Any]:
+        """Return each process's value, through JSON."""
+        if self.size == 1:
+            return [value]
+        own = json.dumps(value).encode()
+        return [json.loads(self.receive(own, rank)) for rank in range(self.size)]
+
+
+_ALONE = Team()
+_current = ContextVar("team", default=_ALONE)
+_meetings: Counter[str] = Counter()
+
+
+def current() -> Team:
+    return _current.get()
+
+
+def launched_rank() -> int:
+    """Return the rank that torchrun gave this process, or 0 without it."""
+    return int(os.environ["RANK"]) if dist.is_torchelastic_launched() else 0
+
+
+def _initialised() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@contextmanager
+def joining(job: Callable[[], Any], device: torch.device, wanted: bool | None) -> Iterator[Team]:
+    """Work with the other processes, if there are any and they all come with the same `job`.
+
+    With `wanted` None, a process that the others do not join in time works alone. Programs that
+    fit on one rank only, or another model on each, would otherwise hang.
+    """
+    with ExitStack() as stack:
+        team = _ALONE if wanted is False else _assemble(job, device, bool(wanted), stack)
+        stack.callback(_current.reset, _current.set(team))
+        yield team
+
+
+def _assemble(job: Callable[[], Any], device: torch.device, insist: bool, stack: ExitStack) -> Team:
+    if _initialised():
+        store = dist.distributed_c10d._get_default_store()
+        rank, size = dist.get_rank(), dist.get_world_size()
+    elif dist.is_torchelastic_launched():
+        store, rank, size = _launchers_store()
+    else:
+        return _ALONE
+    if size == 1:
+        return _ALONE
+    name = hashlib.sha256(re.sub(" at 0x[0-9a-fA-F]+", "", repr(job())).encode()).hexdigest()
+    _meetings[name] += 1
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    store = dist.PrefixStore(f"linlap/{attempt}/{name}/{_meetings[name]}", store)
+    if not _meet(store, size, insist):
+        warnings.warn(
+            f"Process {rank} works alone, on its own data: the others did not make the same call, "
+            f"with the same model and options, within {_PATIENCE:.0f} s. Pass distributed=False if "
+            "that is meant, or distributed=True to wait for them.",
+            stacklevel=5,
+        )
+        return _ALONE
+    if not _initialised():
+        # Processes that were all given one GPU, as "cuda" alone gives them, cannot use NCCL.
+        backend = "nccl" if _own_gpus(store, rank, size, device) else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        stack.callback(dist.destroy_process_group)
+    if dist.get_backend() != "nccl":
+        return Team(rank, size)
+    return Team(rank, size, device if device.type == "cuda" else torch.device("cuda"))
+
+
+@cache
+def _launchers_store() -> tuple[Any, int, int]:
+    return next(dist.rendezvous("env://"))
+
+
+def _meet(store: Any, size: int, insist: bool) -> bool:
+    """Return whether all have come. The first to know decides, so that they cannot disagree."""
+    store.add("present", 1)
+    deadline = time.monotonic() + _PATIENCE
+    while not store.check(["decision"]):
+        if store.add("present", 0) == size:
+            store.compare_set("decision", "", "together")
+        elif not insist and time.monotonic() > deadline:
+            store.compare_set("decision", "", "alone")
+        else:
+            time.sleep(0.01)
+    return store.get("decision") == b"together"
+
+
+def _own_gpus(store: Any, rank: int, size: int, device: torch.device) -> bool:
+    own = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "none"
+    store.set(f"gpu/{rank}", own)
+    gpus = {store.get(f"gpu/{other}") for other in range(size)}
+    return len(gpus - {b"none"}) == size
