@@ -66,13 +66,14 @@ try:
 except (ValueError, OSError) as error:
     sys.exit(f"error: {error}")
 
-# The network maps the rough image to a better one, and is trained on this one scan alone.
+# The network maps fixed random pixels to the image, and is trained on this one scan alone.
 model = linlap.models.UNet(args.widths, scale=float(rough.max()))
-tomography.fit_image_prior(model, rough, project, sinogram, steps=args.steps)
+seed_image = torch.rand_like(rough)
+tomography.fit_image_prior(model, seed_image, project, sinogram, steps=args.steps)
 
 likelihood = linlap.likelihoods.Gaussian(operator=project)
-posterior = linlap.fit(model, (rough, sinogram[None]), likelihood, n_samples=args.samples)
-prediction = posterior.predict(rough)
+posterior = linlap.fit(model, (seed_image, sinogram[None]), likelihood, n_samples=args.samples)
+prediction = posterior.predict(seed_image)
 image, std = prediction.mean[0, 0], prediction.variance[0, 0].sqrt()
 print(f"{posterior}\ntuned noise {posterior.noise_std:.3g}")
 if args.save:

@@ -45,10 +45,11 @@ project = tomography.Projector(
 torch.manual_seed(0)
 rough = project.rough_image(sinogram)
 model = linlap.models.UNet((8, 16, 32, 64), scale=float(rough.max()))
-tomography.fit_image_prior(model, rough, project, sinogram, steps=args.steps)
+seed_image = torch.rand_like(rough)
+tomography.fit_image_prior(model, seed_image, project, sinogram, steps=args.steps)
 likelihood = linlap.likelihoods.Gaussian(operator=project)
-posterior = linlap.fit(model, (rough, sinogram[None]), likelihood, n_samples=args.samples)
-prediction = posterior.predict(rough)
+posterior = linlap.fit(model, (seed_image, sinogram[None]), likelihood, n_samples=args.samples)
+prediction = posterior.predict(seed_image)
 image, std = prediction.mean[0, 0], prediction.variance[0, 0].sqrt()
 
 # The segmentation says where there is plastic. Its attenuation is the one that best fits the scan.

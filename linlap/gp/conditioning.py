@@ -21,7 +21,7 @@ from linlap.solvers.convergence import converge
 _NOISE_FLOOR = 1e-10
 # The sizes up to which "auto" takes Cholesky, which also gives exact variances, and then CG. Past
 # that a pass takes hours on a CPU, and the dual solver has an answer within its first.
-_DENSE, _DENSE_WITHOUT_FEATURES, _CG = 5_000, 12_000, 1_000_000
+_DENSE, _DENSE_IF_COSTLY, _CG = 5_000, 12_000, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ def choose_solver(name: str, x: Tensor, has_features: bool) -> str:
         )
     if name != "auto":
         return name
-    if len(x) <= (_DENSE if has_features else _DENSE_WITHOUT_FEATURES) and dense_bytes < free:
+    costly = not has_features or x[0].numel() > 100
+    if len(x) <= (_DENSE_IF_COSTLY if costly else _DENSE) and dense_bytes < free:
         return "exact"
     return "cg" if len(x) <= _CG else "dual"
 

@@ -41,7 +41,7 @@ class UNet(nn.Module):
         self.register_buffer("scale", torch.tensor(float(scale)))
 
     def forward(self, x: Tensor) -> Tensor:
-        levels = [self.first(x / self.scale)]
+        levels = [self.first(x)]
         for down in self.down:
             levels.append(down(levels[-1]))
         x = levels.pop()

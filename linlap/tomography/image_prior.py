@@ -27,6 +27,9 @@ def fit_image_prior(
     The loss is the residual's norm plus `smoothing` times the image's total variation. As in the
     square-root lasso, the penalty then follows the noise level without its being known. The model
     is returned in evaluation mode.
+
+    Give random `inputs`. A first reconstruction would hand the network the measurements' noise,
+    which the evidence then takes for signal.
     """
     if steps < 1 or not smoothing >= 0:
         raise ValueError(

@@ -14,15 +14,16 @@ sinogram = project(tomography.phantom(32))
 sinogram += 0.05 * sinogram.mean() * torch.randn_like(sinogram)
 rough = project.rough_image(sinogram)
 model = linlap.models.UNet((8, 16, 16), scale=float(rough.max()))
-tomography.fit_image_prior(model, rough, project, sinogram, steps=800)
+seed_image = torch.rand_like(rough)
+tomography.fit_image_prior(model, seed_image, project, sinogram, steps=800)
 likelihood = linlap.likelihoods.Gaussian(operator=project)
-posterior = linlap.fit(model, (rough, sinogram[None]), likelihood, n_samples=256, solver="cg")
+posterior = linlap.fit(model, (seed_image, sinogram[None]), likelihood, n_samples=256, solver="cg")
 
 # J by one backward pass a pixel, in coordinates where the fitted prior is standard normal.
 weights = [model.double().get_parameter(name) for name in posterior.prior_std]
 std = torch.cat([part.flatten() for part in posterior.prior_std.values()])
 gradients = (
-    torch.autograd.grad(p, weights, retain_graph=True) for p in model(rough.double()).flatten()
+    torch.autograd.grad(p, weights, retain_graph=True) for p in model(seed_image.double()).flatten()
 )
 jacobian = torch.stack([torch.cat([part.flatten() for part in row]) for row in gradients]) * std
 pixels = jacobian @ jacobian.T
@@ -38,7 +39,8 @@ for _ in range(500):
     noise = (noise * targets / total).square().sum() / (len(values) - gamma)
 explained = (multiple * crossed @ vectors).square() @ (multiple * values + noise).reciprocal()
 errors = (
-    posterior.predict(rough).variance.flatten() / (multiple * pixels.diagonal() - explained) - 1
+    posterior.predict(seed_image).variance.flatten() / (multiple * pixels.diagonal() - explained)
+    - 1
 )
 print(posterior, f"{len(values)} measurements; dense effective dimension {gamma:.1f}", sep="\n")
 print(

@@ -37,6 +37,7 @@ sinogram = project(truth)
 noise_std = 0.05 * float(sinogram.mean())
 sinogram += noise_std * torch.randn_like(sinogram)
 rough, likelihood = project.rough_image(sinogram), linlap.likelihoods.Gaussian(operator=project)
+seed_image = torch.rand_like(rough)
 print(f"noise {noise_std:.3f}; least squares: PSNR {imaging.psnr(rough, truth):.1f} dB")
 
 
@@ -45,7 +46,7 @@ def trained(rate: float) -> nn.Module:
     model = linlap.models.UNet(scale=float(rough.max()), dropout=rate)
     if not (path := args.folder / f"unet-{rate}.safetensors").exists():
         start = time.process_time()
-        tomography.fit_image_prior(model, rough, project, sinogram, steps=args.steps)
+        tomography.fit_image_prior(model, seed_image, project, sinogram, steps=args.steps)
         print(f"training with dropout {rate}: {time.process_time() - start:.0f} s", flush=True)
         save_file(model.state_dict(), path)
     return linlap.load_checkpoint(model, path).requires_grad_(False)
@@ -65,27 +66,27 @@ def seconds_per_column(model: nn.Module, count: int = 48) -> float:
     """Time columns of A J J'A' with linlap's own batched products, the fastest at hand."""
     network = Network(model)
     network.select(None)
-    jacobian = Jacobian(network, rough)
+    jacobian = Jacobian(network, seed_image)
     units = torch.eye(count, sinogram.numel()).view(count, 1, 1, *sinogram.shape)
     for some in (units[:2], units):  # the first call also checks the products
         start = time.process_time()
-        project(jacobian.apply(rough, jacobian.transpose(rough, project.adjoint(some))))
+        project(jacobian.apply(seed_image, jacobian.transpose(seed_image, project.adjoint(some))))
     return (time.process_time() - start) / count
 
 
 for count in args.samples:
     model, start = trained(0.0), time.process_time()
-    posterior = linlap.fit(model, (rough, sinogram[None]), likelihood, n_samples=count)
+    posterior = linlap.fit(model, (seed_image, sinogram[None]), likelihood, n_samples=count)
     seconds = time.process_time() - start
     print(posterior, *posterior.history, sep="\n")
-    report(f"linlap, {count} samples", posterior.predict(rough), seconds)
+    report(f"linlap, {count} samples", posterior.predict(seed_image), seconds)
     assembly = seconds_per_column(model) * sinogram.numel()
     print(f"assembling alone would take {assembly:.0f} s: {assembly / seconds:.1f} times as long")
     del posterior
 
 for rate in args.rates:
     model, start = trained(rate).train(), time.process_time()
-    draws = torch.stack([model(rough) for _ in range(1024)])
+    draws = torch.stack([model(seed_image) for _ in range(1024)])
     prediction = linlap.Prediction(draws.mean(0), draws - draws.mean(0), likelihood)
     report(f"MC dropout {rate}, 1,024 samples", prediction, time.process_time() - start)
 print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")

@@ -27,9 +27,9 @@ import gp_peers
 
 METHODS = ["auto", "dual", "sgd", "GPyTorch CG", "SVGP", "random"]
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--start", type=int, default=8000, help="random points before the first round")
+parser.add_argument("--start", type=int, default=6000, help="random points before the first round")
 parser.add_argument("--batch", type=int, default=32)
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=4)
 parser.add_argument("--seeds", type=int, default=5)
 parser.add_argument("--seconds", type=float, default=3.0)
 parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
@@ -88,15 +88,17 @@ results = json.loads(args.results.read_text()) if args.results.exists() else {}
 for seed in range(args.seeds):
     for method in args.methods:
         if len(results.setdefault(method, [])) == seed:
-            results[method].append(run(method, seed))
+            start = time.monotonic()
+            results[method].append([*run(method, seed), (time.monotonic() - start) / args.rounds])
             args.results.write_text(json.dumps(results))
 
 figure = Figure(figsize=(5, 3.4), layout="constrained")
 axes = figure.add_subplot(xlabel="round", ylabel="gain in the highest value found")
 for method, runs in results.items():
-    gains = torch.tensor(runs) - torch.tensor(runs)[:, :1]
+    highest, seconds = torch.tensor(runs).tensor_split([-1], dim=1)
+    gains = highest - highest[:, :1]
     mean, error = gains.mean(0), gains.std(0) / math.sqrt(len(gains))
     axes.errorbar(range(len(mean)), mean, error, label=method)
-    print(f"{method:12} gain in round 1 {mean[1]:.2f}, in all {mean[-1]:.2f} +- {error[-1]:.2f}")
+    print(f"{method:12} gain {mean[-1]:.2f} +- {error[-1]:.2f}; {seconds.mean():.1f} s a round")
 axes.legend(frameon=False, fontsize=8)
 figure.savefig(args.out, dpi=80)

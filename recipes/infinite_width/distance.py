@@ -60,6 +60,13 @@ def methods(x: Tensor, labels: Tensor) -> dict[str, Callable[[Tensor], linlap.Pr
         options = {"weights": "last_layer", "prior": "isotropic"} if sngp else {}
         posterior = linlap.fit(model, (x, labels), "classification", progress=False, **options)
         found[name] = posterior.predict
+    # A softmax's curvature vanishes where the network is sure, and leaves the prior's variance
+    # there. With unit curvature the variance measures only the distance from the data.
+    logits = model(x.float()).detach()
+    fixed = {"noise_std": 1.0, "prior_precision": 1.0, "progress": False}
+    found["SNGP, unit curvature"] = linlap.fit(
+        model, (x, logits), "regression", **fixed, **options
+    ).predict
     kernel = linlap.kernels.Constant() * linlap.kernels.NNGP(depth=3)
     return found | {
         "NNGP": linlap.gp.fit(kernel, x, linlap.gp.class_targets(labels), progress=False).predict
@@ -69,14 +76,15 @@ def methods(x: Tensor, labels: Tensor) -> dict[str, Callable[[Tensor], linlap.Pr
 def report(name: str, known: linlap.Prediction, labels: Tensor, unknown: linlap.Prediction) -> None:
     truth = [0] * len(known) + [1] * len(unknown)
     scores = {"variance": [p.variance.mean(1) for p in (known, unknown)]}
-    if name != "NNGP":
+    if isinstance(known.likelihood, linlap.likelihoods.Categorical):
         scores["entropy"] = [p.entropy for p in (known, unknown)]
     areas = [f"by {key} {roc_auc_score(truth, torch.cat(v)):.3f}" for key, v in scores.items()]
-    print(f"  {name:17} accuracy {images.accuracy(known.mean, labels):.3f}; AUROC", *areas)
+    print(f"  {name:20} accuracy {images.accuracy(known.mean, labels):.3f}; AUROC", *areas)
 
 
-figure = Figure(figsize=(9, 5.2), layout="constrained")
-top, bottom = figure.subplots(2, 3)
+figure = Figure(figsize=(11, 5.2), layout="constrained")
+figure.suptitle("Log variance of the outputs")
+top, bottom = figure.subplots(2, 4)
 x, labels = (torch.from_numpy(part) for part in make_moons(1000, noise=0.1, random_state=0))
 x = (x - x.mean(0)) / x.std(0)
 line = torch.linspace(-4, 4, 60).double()
@@ -88,7 +96,7 @@ for axes, (name, predict) in zip(top, methods(x[:500], labels[:500]).items(), st
     report(name, predict(x[500:]), labels[500:], everywhere[far])
     axes.pcolormesh(line, line, everywhere.variance.mean(1).log().view(60, 60).T)
     axes.scatter(*x[:500].T, c=labels[:500], s=1, cmap="bwr")
-    axes.set_title(f"{name}: log variance")
+    axes.set_title(name)
 
 x, labels = images.load(args.data, "mnist", "train", slice(args.size))
 points, answers = images.load(args.data, "mnist", "test", slice(3000))

@@ -60,5 +60,7 @@ for size in sizes:
     errors.append([float((fit - grid**2 - 2).square().mean().sqrt()) for fit in fits])
     print(f"x^2 + 2, {size} points: RMSE {errors[-1][0]:.2g} (network), {errors[-1][1]:.2g} (NNGP)")
 right.loglog(sizes, errors, "o-")
+right.minorticks_off()
+right.set_xticks(sizes, map(str, sizes))
 right.set(title="x² + 2 on [-3, 3]", xlabel="training points", ylabel="RMSE")
 figure.savefig(args.out, dpi=80)
