@@ -4,7 +4,8 @@
     python recipes/ct.py --sinogram s.npy --angles a.npy  # your own scan
 
 A sinogram has a row for each angle and holds line integrals, that is -log of the transmission.
-Files are .npy, or text with numbers between spaces or commas. Angles are in degrees.
+Files are .npy, .csv with commas, or text with spaces, and have no header.
+Angles are in degrees.
 """
 
 import argparse
@@ -43,8 +44,8 @@ for path in filter(None, (args.out, args.save)):
 def read(path: Path) -> torch.Tensor:
     if path.suffix.lower() == ".npy":
         return torch.from_numpy(np.load(path).astype(np.float32))
-    lines = path.read_text(encoding="utf-8-sig").replace(",", " ").splitlines()
-    return torch.from_numpy(np.loadtxt(lines, dtype=np.float32))
+    separator = "," if path.suffix.lower() == ".csv" else None
+    return torch.from_numpy(np.loadtxt(path, np.float32, delimiter=separator, encoding="utf-8-sig"))
 
 
 torch.manual_seed(0)

@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,7 +53,7 @@ class Table:
 
 
 def read_table(path: Path, expected: Sequence[str], header: bool, decimal_comma: bool) -> Table:
-    """Read a table. Its header is the first row that has an expected name, or else is full."""
+    """Read a table, skipping empty rows and columns, and anything above its header."""
     rows = _read_rows(path)
     width = max(len(cells) for _, cells in rows)
     used = [place for place in range(width) if any(cells[place:][:1] > [""] for _, cells in rows)]
@@ -61,10 +61,7 @@ def read_table(path: Path, expected: Sequence[str], header: bool, decimal_comma:
     if not header:
         return Table(path, [str(place + 1) for place in range(len(used))], rows, decimal_comma)
 
-    wanted, most = {_key(name) for name in expected}, min(2, len(used))
-    named = (i for i, (_, cells) in enumerate(rows) if wanted & {_key(cell) for cell in cells})
-    filled = (i for i, (_, cells) in enumerate(rows) if sum(map(bool, cells)) >= most)
-    start = next(named, next(filled, 0))
+    start = _find_header([cells for _, cells in rows], expected)
     line, names = rows[start]
     if all(_parse(name.replace(",", ".")) is not None for name in names):
         raise ValueError(
@@ -81,6 +78,20 @@ def read_table(path: Path, expected: Sequence[str], header: bool, decimal_comma:
     if start + 1 == len(rows):
         raise ValueError(f"{path} has no rows after its header.")
     return Table(path, names, rows[start + 1 :], decimal_comma)
+
+
+def _find_header(rows: list[list[str]], expected: Sequence[str]) -> int:
+    """Return the first row with an expected name, or else full of words, or else not a title."""
+    wanted = {_key(name) for name in expected}
+    tests: list[Callable[[list[str]], bool]] = [
+        lambda cells: any(_key(cell) in wanted for cell in cells),
+        lambda cells: all(cell and _parse(cell.replace(",", ".")) is None for cell in cells),
+        lambda cells: sum(map(bool, cells)) > 1,
+    ]
+    # A header comes before any row of numbers.
+    numbers = (i for i, cells in enumerate(rows) if sum(_parse(c) is not None for c in cells) > 1)
+    top = rows[: next(numbers, len(rows)) + 1]
+    return next((i for test in tests for i, cells in enumerate(top) if test(cells)), 0)
 
 
 def _read_rows(path: Path) -> list[Row]:

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from linlap import seeding, team
-from linlap.gp.matrix import diagonal, rounding_error, tiled
+from linlap.gp.matrix import diagonal, rounding_error
 from linlap.kernels.base import Kernel
+from linlap.kernels.tiling import tiled
 from linlap.solvers.preconditioning import cholesky, inverse_root
 
 

@@ -8,13 +8,9 @@ from torch import Tensor
 
 from linlap import seeding, team
 from linlap.kernels.base import Kernel, OutOfRange
+from linlap.kernels.tiling import tile_side, tiled
 
 _KEPT = 2**25  # entries; a matrix, or some rows of one, is kept whole up to this size
-
-
-def tile_side(x: Tensor) -> int:
-    """On a CPU a tile should stay in the cache, and yet be worth sharing between threads."""
-    return 8192 if x.device.type == "cuda" else 768
 
 
 def cross(kernel: Kernel, weights: Tensor, sources: Tensor, points: Tensor) -> Tensor:
@@ -29,19 +25,6 @@ def cross(kernel: Kernel, weights: Tensor, sources: Tensor, points: Tensor) -> T
             total.addmm_(factors, kernel(some, part))
         parts.append(total)
     return torch.cat(parts, dim=1)
-
-
-def tiled(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
-    """Return the whole matrix, without the kernel's temporary copies of it."""
-    side = tile_side(x1)
-    width, matrix = max(side, side**2 // len(x1)), x1.new_empty(len(x1), len(x2))
-    for i in range(0, len(x1), side):
-        for j in range(0, len(x2), width):
-            if x1 is x2 and width == side and j < i:
-                matrix[i : i + side, j : j + side] = matrix[j : j + side, i : i + side].T
-            else:
-                matrix[i : i + side, j : j + width] = kernel(x1[i : i + side], x2[j : j + width])
-    return matrix
 
 
 def diagonal(kernel: Kernel, x: Tensor) -> Tensor:

@@ -10,12 +10,13 @@ from torch import Tensor
 from linlap import seeding, storage, team
 from linlap.gp import inputs
 from linlap.gp.conditioning import Settings, Solution, set_up, solve
-from linlap.gp.matrix import cross, tiled
+from linlap.gp.matrix import cross
 from linlap.gp.prior import PriorFunctions
 from linlap.gp.problem import DenseProblem, noisy_factor
 from linlap.gp.variance import DenseVariance, SubspaceVariance, Variance
 from linlap.kernels import Kernel, names
 from linlap.kernels.base import as_kernel
+from linlap.kernels.tiling import tiled
 from linlap.likelihoods import Gaussian
 from linlap.prediction import Prediction
 from linlap.solvers.budget import Budget

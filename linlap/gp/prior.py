@@ -9,8 +9,8 @@ from torch import Tensor
 
 from linlap import seeding
 from linlap.gp import approximation
-from linlap.gp.matrix import tiled
 from linlap.kernels import RBF, Kernel
+from linlap.kernels.tiling import tiled
 from linlap.solvers.preconditioning import inverse_root
 
 _FEATURES, _LANDMARKS = 4096, 512

@@ -48,10 +48,11 @@ class KernelSGD(SGDSolver):
     def __init__(self, problem: KernelProblem) -> None:
         super().__init__(problem)
         kernel, x = problem.matrix.kernel, problem.matrix.x
-        factor = approximation.landmarks(kernel, x, approximation.affordable_rank(x, _RANK))[1]
+        rank = approximation.affordable_rank(x, _RANK)
+        factor = approximation.landmarks(kernel, x, rank)[1]
         values = spectrum(factor)[0]
-        # Nystrom's later eigenvalues are too small, so level the spectrum at an earlier one.
-        level = float(values[-(_RANK // 2) :][0]) if len(values) > _RANK // 4 else 0.0
+        # Unless the factor holds all of K, its later eigenvalues are too small to level K's at.
+        level = float(values[len(values) // 2]) if len(x) > rank < 2 * len(values) else 0.0
         floor = 1e3 * torch.finfo(x.dtype).eps * float(values.sum())
         self._level = max(level, floor) + problem.variance
         self._inverse = LowRank(factor, Diagonal(x.new_tensor(self._level)))
@@ -67,8 +68,14 @@ class KernelSGD(SGDSolver):
         if draws is None:
             scale = self.problem.n_batches * self.problem.variance**0.5
             return batch.transpose(directions[:, batch.ids, None] * scale)
-        features = torch.cat([kernel.features(part, draws) for part in x.split(2048)])
-        return (directions @ features / _FEATURES) @ features.T
+
+        def features() -> Iterator[Tensor]:
+            return (kernel.features(part, draws) for part in x.split(2048))
+
+        kept = list(features()) if len(x) * _FEATURES <= 2**25 else None
+        parts = zip(directions.split(2048, dim=1), kept or features(), strict=True)
+        inner = sum(part @ values for part, values in parts) / _FEATURES
+        return torch.cat([inner @ values.T for values in kept or features()], dim=1)
 
     def _curve(self, batch: Any, directions: Tensor) -> Tensor:
         data_term = batch.transpose(batch.apply(directions) * self.problem.n_batches)
@@ -106,8 +113,9 @@ class KernelSGD(SGDSolver):
         misfit = gaps.square().sum(1, keepdim=True) / problem.variance
         gaps.sub_(weights, alpha=problem.variance)
         descent = (yield from problem.matrix.product(gaps)).div_(problem.variance)
-        # With r = `gaps`, the squared error is r'K (K + noise)^-1 r / noise. The directions that
-        # SGD never reaches matter little to it, and K + noise >= the preconditioner less its level.
+        # With r = `gaps`, the squared error is r'K (K + noise)^-1 r / noise. Bounding that by
+        # |r|^2 / noise would count the faint directions that SGD never reaches, and need not.
+        # So also estimate it with the preconditioner, scaled up until it exceeds that inverse.
         excess = self._level / problem.variance
         bound = (self._inverse(gaps) * descent).sum(1).abs() * excess
         self._measured = bound.minimum(gaps.square().sum(1) / problem.variance), sizes

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from linlap import seeding
 from linlap.gp import approximation
-from linlap.gp.matrix import KernelMatrix, cross, diagonal, tiled
+from linlap.gp.matrix import KernelMatrix, cross, diagonal
 from linlap.kernels.base import Kernel
+from linlap.kernels.tiling import tiled
 from linlap.solvers.budget import finish
 from linlap.solvers.preconditioning import cholesky, inverse_root
 
@@ -47,8 +48,8 @@ class SubspaceVariance:
         rank = approximation.affordable_rank(x, _RANK)
         basis = approximation.landmarks(kernel, x.double(), rank)[1]
         vectors = torch.cat([inverse_root(basis @ basis.T, 1e-14) @ basis, probes(x, seed), solved])
-        images = (
-            finish(KernelMatrix(kernel, x).product(vectors)).double().add_(vectors, alpha=noise)
+        images = finish(KernelMatrix(kernel, x.double()).product(vectors)).add_(
+            vectors, alpha=noise
         )
         # Combinations Q y that are independent and of unit variance, and their covariance with y.
         count = len(vectors) - 2 * _PROBES
@@ -73,7 +74,8 @@ class SubspaceVariance:
             loadings = torch.cat([self._loadings[ids], own[:, None, :rank]], dim=1)
             group = torch.cat([x[ids], some[:, None]], dim=1).double()
             left = kernel.grams(group).baddbmm(loadings, loadings.mT, alpha=-1)
-            weights = torch.cholesky_solve(left[:, :-1, -1:], cholesky(left[:, :-1, :-1] + noise))
+            factors = cholesky(left[:, :-1, :-1] + noise, float(self._spreads.max()) ** 2)
+            weights = torch.cholesky_solve(left[:, :-1, -1:], factors)
             bound = left[:, -1, -1] - (weights[..., 0] * left[:, :-1, -1]).sum(1)
             one, other = (own[:, rank:] - (weights.mT @ self._images[ids])[:, 0]).chunk(2, dim=1)
             variances.append(bound - _trusted_mean(one * other).clamp(min=0).minimum(0.75 * bound))

@@ -10,6 +10,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from linlap.kernels.tiling import tile_side, tiled
+
 Draws = Any  # nested lists of tensors
 
 
@@ -68,14 +70,16 @@ class Broadcasting(Kernel):
     def matrix(self, x1: Tensor, x2: Tensor) -> Tensor: ...
 
     def __call__(self, x1: Tensor, x2: Tensor) -> Tensor:
-        x1, x2 = as_rows(x1), as_rows(x2)
+        same, x1, x2 = x1 is x2, as_rows(x1), as_rows(x2)
         if x1.shape[1] != x2.shape[1]:
             raise ValueError(
                 f"A kernel compares points of one size, but these have {x1.shape[1]} and "
                 f"{x2.shape[1]} columns. Give each point a row."
             )
         dtype = torch.promote_types(x1.dtype, x2.dtype)
-        return self.matrix(x1.to(dtype), x2.to(dtype))
+        if len(x1) * len(x2) <= 2 * tile_side(x1) ** 2:
+            return self.matrix(x1.to(dtype), x2.to(dtype))
+        return tiled(self.matrix, x1.to(dtype), x1 if same else x2.to(dtype))
 
     def diagonal(self, x: Tensor) -> Tensor:
         return self.grams(as_rows(x)[:, None])[:, 0, 0]

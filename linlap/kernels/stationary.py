@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from scipy.stats import chi2
+from scipy.special import gammainccinv, gammaincinv
 from torch import Tensor
 
 from linlap.kernels.base import Draws, Parametric, standard_normal
@@ -82,7 +82,7 @@ class RBF(Stationary):
         return (log2_variance - _squared_distances(x1, x2, _FARTHEST)).exp2_()
 
     def _frequencies(self, normal: Tensor, tail: Tensor) -> Tensor:
-        radii = torch.from_numpy(chi2.isf(tail.numpy(), len(normal))).sqrt()
+        radii = torch.from_numpy(2 * gammainccinv(len(normal) / 2, tail.numpy())).sqrt()
         return normal * radii / normal.norm(dim=0)
 
 
@@ -93,7 +93,7 @@ class Matern(Stationary):
 
     def _frequencies(self, normal: Tensor, tail: Tensor) -> Tensor:
         # One chi-square for each feature. One for each dimension would give a product of kernels.
-        squares = torch.from_numpy(chi2.ppf(tail.numpy(), self._FREEDOM))
+        squares = torch.from_numpy(2 * gammaincinv(self._FREEDOM / 2, tail.numpy()))
         return normal * (self._FREEDOM / squares).sqrt()
 
 

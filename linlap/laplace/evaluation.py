@@ -30,6 +30,11 @@ def evaluate(
     joint score. "auto" gives an image classifier small shifts, and any other model none.
     `distributed` is as for `fit`.
     """
+    if not isinstance(posterior, Posterior):
+        raise TypeError(
+            "evaluate takes a network's posterior. For a Gaussian process, use "
+            "linlap.metrics.score(posterior.predict(x), y)."
+        )
     if not (callable(views) or views in ("auto", None)):
         raise ValueError(f"views must be a function, 'auto' or None, not {views!r}.")
     scorer = Scorer()

@@ -58,10 +58,13 @@ def inverse_root(gram: Tensor, floor: float) -> Tensor:
     return (vectors[:, kept] * values[kept].rsqrt()).T.to(gram.dtype)
 
 
-def cholesky(matrix: Tensor) -> Tensor:
-    """Factorise matrices that rounding may have left indefinite. They may be overwritten."""
+def cholesky(matrix: Tensor, size: float | None = None) -> Tensor:
+    """Factorise matrices that rounding may have left indefinite. They may be overwritten.
+
+    `size` is that of the numbers which were rounded, if they were larger than the diagonal.
+    """
     diagonal = matrix.diagonal(dim1=-2, dim2=-1)
-    jitter = 1e-13 * diagonal.abs().mean(-1, keepdim=True)
+    jitter = 1e-13 * diagonal.abs().mean(-1, keepdim=True).clamp(min=size or 0)
     for _ in range(6):
         factor, failed = torch.linalg.cholesky_ex(matrix)
         if not failed.any():

@@ -49,6 +49,7 @@ def test_tiny_noise_interpolates(run):
     [
         (lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n") + "\r\n,,,\r\n", []),
         (lambda text: "Prices, 2024\n\n" + text, ["--target", " PRICE"]),
+        (lambda text: "Exported,Monday\n" + text, []),
         (lambda text: "Prices,,,\n" + text.lower().replace("\n", ",\n"), []),
         (lambda text: text.replace(",", "\t"), []),
         (lambda text: text.replace(",", ";").replace(".", ","), ["--decimal-comma"]),

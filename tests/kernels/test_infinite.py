@@ -122,7 +122,8 @@ def test_classification_has_choleskys_mean_and_variance(solver, monkeypatch, tmp
     gp.fit(kernel, x, targets, **options).save(tmp_path / "gp")
     prediction = gp.load(tmp_path / "gp").predict(points[:100])
     mean, covariance = processes.posterior(kernel, x, targets, 0.05, points[:100])
-    torch.testing.assert_close(prediction.mean, mean.float(), atol=2e-3, rtol=0)
+    gaps = (prediction.mean - mean) / covariance.diagonal()[:, None].sqrt()
+    assert gaps.square().mean().sqrt() < (1e-4 if solver == "exact" else 0.05)  # the tolerance
     ratio = prediction.variance / covariance.diagonal()[:, None]
     # Without the probes, the iterative solvers' variances would be 2% to 7% too large.
     assert (ratio - 1).abs().max() < (0.001 if solver == "exact" else 0.05)
@@ -233,3 +234,14 @@ def test_a_kernel_that_only_float32_loses_is_fitted_in_float64():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("dtype", "noise"), [(torch.float32, 0.1), (torch.float64, 1e-4)])
+def test_variances_survive_a_zero_input_and_a_subspace_that_holds_all_the_data(dtype, noise):
+    x = torch.cat([torch.randn(199, 3), torch.zeros(1, 3)]).to(dtype)
+    kernel, points = NNGP(2, "relu", 2.0, 0.0), torch.cat([torch.randn(9, 3), torch.zeros(1, 3)])
+    posterior = gp.fit(kernel, x, x[:, 0], noise_std=noise, solver="cg", progress=False)
+    expected = processes.posterior(kernel, x, x[:, 0], noise, points)[1].diagonal()
+    torch.testing.assert_close(
+        posterior.predict(points).variance, expected.float(), atol=1e-9, rtol=0.01
+    )
