@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import linlap
 from linlap import models
@@ -39,3 +40,19 @@ def test_fit_state_version_1(model, tmp_path):
     finished = linlap.load(FILES / "posterior-1.safetensors", model)
     assert resumed.history[0] == finished.history[0]
     assert resumed.prior_precision == pytest.approx(finished.prior_precision, rel=0.1)
+
+
+def test_posterior_version_2(model):
+    posterior = linlap.load(FILES / "posterior-2.safetensors", model, lambda out: out[:, ::2])
+    found = posterior.predict(models.digits_data()[1][0][:40]).total_variance.mean()
+    assert float(found) == pytest.approx(posterior.notes["total_variance"], rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["features", "nngp"])
+def test_gaussian_process_version_1(kind):
+    posterior = linlap.gp.load(FILES / f"gaussian-process-1-{kind}.safetensors")
+    prediction = posterior.predict(torch.tensor([[0.3], [2.5]]))
+    for name, expected in posterior.notes.items():
+        torch.testing.assert_close(
+            getattr(prediction, name), torch.tensor(expected), atol=1e-5, rtol=1e-3
+        )

@@ -11,7 +11,7 @@ from linlap.solvers.budget import finish
 from linlap.solvers.preconditioning import Preconditioner
 from linlap.solvers.sketch import Sketch
 
-_RANDOM_VECTORS = 128
+_RANDOM_VECTORS = 64
 _HELD = 2**25  # numbers in the weight vectors that exist at one time
 
 
@@ -84,10 +84,8 @@ class Measurements:
         if not len(sketch):
             shape = (min(_RANDOM_VECTORS, sketch.capacity), len(noise))
             yield from self.gram(seeding.normal(shape, noise, "sketch"))
-        if (
-            self._built is None
-            or len(sketch) >= min(1.25 * self._built[0], sketch.capacity) > self._built[0]
-        ):
+        last = self._built[0] if self._built else 0
+        if self._built is None or last < len(sketch) >= min(1.1 * last, sketch.capacity):
             self._built = len(sketch), sketch.preconditioner(noise)
         return self._built[1]
 

@@ -40,5 +40,6 @@ class Sketch:
         # The products' errors show as asymmetry, and what is no larger than those is not kept.
         errors = float((core - core.T).square().mean().sqrt()) * len(core) ** 0.5
         factor = inverse_root(core, max(1e-12, 3 * errors / float(core.norm()))) @ images
-        rest = spectrum(factor)[0][len(factor) // 4] if len(factor) == len(core) else 0
+        # What the sketch lacks is about as large as the least that it holds.
+        rest = spectrum(factor)[0][0] if len(factor) == len(core) else 0
         return LowRank(factor, Diagonal(noise + rest))

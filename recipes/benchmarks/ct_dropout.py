@@ -9,6 +9,7 @@ Times are the process's CPU time.
 import argparse
 import resource
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -89,4 +90,8 @@ for rate in args.rates:
     draws = torch.stack([model(seed_image) for _ in range(1024)])
     prediction = linlap.Prediction(draws.mean(0), draws - draws.mean(0), likelihood)
     report(f"MC dropout {rate}, 1,024 samples", prediction, time.process_time() - start)
+    # Dropout at its most generous: with the constant variance added that suits the truth best.
+    floors = torch.logspace(-6, -1, 21)
+    widened = [replace(prediction, known_variance=prediction.variance + floor) for floor in floors]
+    report("  with the best floor", max(widened, key=lambda p: imaging.log_likelihood(p, truth)), 0)
 print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
