@@ -45,7 +45,7 @@ class Solution:
     passes: float
 
 
-def choose_solver(name: str, x: Tensor, has_features: bool) -> str:
+def choose_solver(name: str, x: Tensor, has_features: bool, budget: Budget | None = None) -> str:
     dense_bytes, free = 17 * len(x) ** 2, available_memory(x.device)
     if name == "exact" and dense_bytes > free:
         raise MemoryError(
@@ -57,7 +57,9 @@ def choose_solver(name: str, x: Tensor, has_features: bool) -> str:
     costly = not has_features or x[0].numel() > 100
     if len(x) <= (_DENSE_IF_COSTLY if costly else _DENSE) and dense_bytes < free:
         return "exact"
-    return "cg" if len(x) <= _CG else "dual"
+    # CG's first steps are poor, so it needs a budget of some twenty passes on a typical core.
+    seconds = (5e-8 * len(x) ** 2 + 4e-4 * len(x)) / (100 if x.device.type == "cuda" else 1)
+    return "cg" if len(x) <= _CG and (budget is None or budget.allows(20, seconds)) else "dual"
 
 
 def set_up(
@@ -66,11 +68,12 @@ def set_up(
     y: Tensor,
     noise_std: float,
     settings: Settings,
+    budget: Budget | None = None,
     start: Tensor | None = None,
 ) -> tuple[KernelProblem, str, float]:
     """Return the problem for `y`, (points, outputs) less its mean, its solver and its tolerance."""
     kernel = prior.kernel
-    name = choose_solver(settings.solver, x, not prior.approximate)
+    name = choose_solver(settings.solver, x, not prior.approximate, budget)
     tolerance = settings.tolerance or TOLERANCES[name]
     noise = max(noise_std**2, _NOISE_FLOOR * float(diagonal(kernel, x.double()).mean()))
     # SGD never reaches the directions that float32 blurs, so for it the values need only fit.

@@ -38,7 +38,7 @@ class Model:
     def solve(self, settings: Settings, budget: Budget, start: Tensor | None = None) -> "Posterior":
         residuals = self.y.reshape(len(self.x), -1) - self.mean
         problem, name, tolerance = set_up(
-            self.prior, self.x, residuals, self.noise_std, settings, start
+            self.prior, self.x, residuals, self.noise_std, settings, budget, start
         )
         solution = solve(problem, name, tolerance, budget)
         factor = problem.factor if isinstance(problem, DenseProblem) else None

@@ -107,7 +107,7 @@ class Tuning:
                 return f"the evidence had not settled after {MAX_ROUNDS} rounds"
             budget.forecast(self._passes_left(costs), self._note())
             start = budget.passes
-            if not budget.run(part.advance()):
+            if not budget.run(part.advance(), whole=part.ATOMIC and part.error == math.inf):
                 return OUT_OF_BUDGET
             costs[part] = budget.passes - start
             after_step()

@@ -41,6 +41,9 @@ class Budget:
         )
         return late or self.passes >= self._max_passes - 1e-6
 
+    def allows(self, passes: float, seconds: float) -> bool:
+        return passes <= self._max_passes and seconds <= self._max_seconds
+
     def unless_limited(self, max_passes: float) -> None:
         """Set this limit if the user set none."""
         if self._max_passes == self._max_seconds == math.inf:
@@ -53,8 +56,11 @@ class Budget:
     def totals(self) -> tuple[float, float]:
         return self._earlier[0] + self.passes, self._earlier[1] + self.seconds
 
-    def run(self, steps: Iterator[float]) -> bool:
-        """Run `steps`, which yield the passes that they spend; return whether they finished."""
+    def run(self, steps: Iterator[float], whole: bool = False) -> bool:
+        """Run `steps`, which yield the passes that they spend; return whether they finished.
+
+        With `whole` they are finished even past the limits.
+        """
         for passes in steps:
             # Looked at one step late, so that a sweep that ends on the limit is completed.
             over = self.spent
@@ -62,7 +68,7 @@ class Budget:
             if self._bar is not None:
                 self._bar.total = max(self._bar.total or 0, self._bar.n + passes)
                 self._bar.update(passes)
-            if over:
+            if over and not whole:
                 return False
         return True
 

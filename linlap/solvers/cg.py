@@ -43,6 +43,7 @@ class CGSolver(Solver):
     """One recurrence for each column, all served by one product with G G' a step."""
 
     STATE = ("dual", "fitted", "misfit")
+    ATOMIC = True
 
     def __init__(self, problem: Problem, system: System) -> None:
         super().__init__(problem)

@@ -31,7 +31,7 @@ def converge(solver: Iteration, tolerance: float, budget: Budget) -> str | None:
         steps = math.log2(max(2.0, min(solver.error, 100) / tolerance))  # if each halves the error
         budget.forecast(cost * steps, f"error {solver.error:.2g}" if budget.passes else "")
         start = budget.passes
-        if not budget.run(solver.advance()):
+        if not budget.run(solver.advance(), whole=solver.ATOMIC and not budget.passes):
             return OUT_OF_BUDGET
         cost = budget.passes - start
         if not solver.error <= tolerance and watch.stalled(solver.error):

@@ -96,6 +96,8 @@ class Iteration(ABC):
     error: float = math.inf
     # How many times smaller than that the error of its statistics for the evidence tends to be.
     LENIENCY: ClassVar[float] = 1.0
+    # Whether a step that is cut short gives nothing, so that the first must outlast any budget.
+    ATOMIC: ClassVar[bool] = False
 
     @abstractmethod
     def advance(self) -> Iterator[float]:

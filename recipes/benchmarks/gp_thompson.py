@@ -25,7 +25,7 @@ from linlap.gp.thompson import maximise, uniform
 
 import gp_peers
 
-METHODS = ["auto", "dual", "sgd", "GPyTorch CG", "SVGP", "random"]
+METHODS = ["cg", "dual", "sgd", "GPyTorch CG", "SVGP", "random"]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--start", type=int, default=6000, help="random points before the first round")
 parser.add_argument("--batch", type=int, default=32)

@@ -1,6 +1,6 @@
 """How much faster several one-thread processes are than one, in wall-clock time.
 
-    torchrun --standalone --nproc-per-node 2 recipes/benchmarks/two_processes.py --data data/cifar100
+    torchrun --standalone --nproc-per-node 2 recipes/benchmarks/two_processes.py
 
 The first process does each job alone while the others sleep, and then all share it.
 """

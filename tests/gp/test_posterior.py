@@ -245,3 +245,14 @@ def test_a_failed_update_changes_nothing():
     with pytest.raises(ValueError, match="same outputs"):
         posterior.update(x[:2], torch.zeros(2, 2))
     assert torch.equal(posterior.predict(points).samples, before)
+
+
+@pytest.mark.filterwarnings("ignore::linlap.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("solver", "n", "taken"), [("exact", 300, "exact"), ("cg", 300, "cg"), ("auto", 5100, "dual")]
+)
+def test_a_budget_that_is_gone_before_the_solve_still_gives_an_answer(solver, n, taken):
+    x = torch.randn(n, 2)
+    posterior = fit(KERNEL, x, x[:, 0].sin(), solver=solver, n_samples=2, max_minutes=1e-9)
+    assert posterior.solver == taken
+    assert (posterior.mean(x) - x[:, 0].sin()).square().mean().sqrt() < 0.1
