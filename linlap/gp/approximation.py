@@ -116,7 +116,10 @@ class Neighbours:
         members = team.current()
         own = torch.arange(len(x), device=x.device)[members.rank :: members.size]
         sets = order.new_zeros(len(x), count + 1)
-        values, explained = factor.new_zeros(sets.shape), factor.T.to(x).contiguous()
+        values, explained = (
+            factor.new_zeros(sets.shape),
+            x.new_empty(factor.T.shape).copy_(factor.T),
+        )
         if len(own):
             sets[own] = conditioning_sets(kernel, x[order], own, count)
         present, sets = members.total(sets) >= 0, order[sets]

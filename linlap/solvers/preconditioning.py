@@ -28,11 +28,15 @@ class Diagonal:
 
 
 class LowRank:
-    """The inverse of F'F + S by Woodbury's identity, for F of few rows and a whitening of S."""
+    """The inverse of F'F + S by Woodbury's identity, for F of few rows and a whitening of S.
+
+    F is overwritten, since it may be the largest thing in memory.
+    """
 
     def __init__(self, factor: Tensor, rest: Whitening) -> None:
-        self._rest = rest
-        self._factor = rest.apply(factor)
+        self._rest, self._factor = rest, factor
+        for rows in factor.split(64):
+            rows.copy_(rest.apply(rows))
         self._values, self._vectors = spectrum(self._factor)
 
     def __call__(self, vectors: Tensor) -> Tensor:

@@ -62,11 +62,10 @@ def methods(x: Tensor, labels: Tensor) -> dict[str, Callable[[Tensor], linlap.Pr
         found[name] = posterior.predict
     # A softmax's curvature vanishes where the network is sure, and leaves the prior's variance
     # there. With unit curvature the variance measures only the distance from the data.
+    features = linlap.kernels.EmpiricalNTK(model, "last_layer", output=0)
     logits = model(x.float()).detach()
-    fixed = {"noise_std": 1.0, "prior_precision": 1.0, "progress": False}
-    found["SNGP, unit curvature"] = linlap.fit(
-        model, (x, logits), "regression", **fixed, **options
-    ).predict
+    process = linlap.gp.fit(features, x, logits, noise_std=1.0, progress=False)
+    found["SNGP, unit curvature"] = process.predict
     kernel = linlap.kernels.Constant() * linlap.kernels.NNGP(depth=3)
     return found | {
         "NNGP": linlap.gp.fit(kernel, x, linlap.gp.class_targets(labels), progress=False).predict
