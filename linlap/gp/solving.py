@@ -74,7 +74,7 @@ class KernelSGD(SGDSolver):
 
         kept = list(features()) if len(x) * _FEATURES <= 2**25 else None
         parts = zip(directions.split(2048, dim=1), kept or features(), strict=True)
-        inner = sum(part @ values for part, values in parts) / _FEATURES
+        inner = torch.stack([part @ values for part, values in parts]).sum(0) / _FEATURES
         return torch.cat([inner @ values.T for values in kept or features()], dim=1)
 
     def _curve(self, batch: Any, directions: Tensor) -> Tensor:

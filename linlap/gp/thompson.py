@@ -35,17 +35,12 @@ class Thompson:
         self.x, self.y = box.new_empty(0, len(box)), box.new_empty(0)
         self._box, self._seed, self._asked = box, seed, 0
         self._kernel = Matern52() if kernel is None else as_kernel(kernel)
-        self._options = {"prior_mean": "average", "progress": False} | options
+        self._options: dict[str, Any] = {"prior_mean": "average", "progress": False} | options
         self._learnt_from = 0
         # Wrong options should fail now, and not after the first costly evaluations.
-        trial: dict[str, Any] = {"noise_std": 1.0, "solver": "exact"}
-        fit(
-            self._kernel,
-            box.T,
-            [0.0, 1.0],
-            n_samples=2,
-            **trial | self._options | {"distributed": False},
-        )
+        trial: dict[str, Any] = {"noise_std": 1.0, "solver": "exact"} | self._options
+        trial["distributed"] = False
+        fit(self._kernel, box.T, [0.0, 1.0], n_samples=2, **trial)
 
     def tell(self, x: Any, y: Any) -> None:
         """Record the values `y` that were observed at the points `x`."""
