@@ -85,8 +85,10 @@ class KernelSGD(SGDSolver):
         """Make the first run without an exact gradient, which can cost thousands of steps."""
         problem, self.step_size = self.problem, 1 / self._largest_curvature()
         # The whole Hessian's top is near 1 / noise. The more a batch's exceeds that, the more of it
-        # belongs to single rows, each of whose kicks the momentum multiplies by ten.
-        self.caution = 2 + 8 * max(0.0, 1 - self.step_size / problem.variance)
+        # belongs to single rows, whose kicks the momentum multiplies by ten. Over a short pass,
+        # though, the momentum averages all the rows.
+        lopsided = max(0.0, 1 - self.step_size / problem.variance)
+        self.caution = 2 + 8 * lopsided * min(1.0, problem.n_batches / 25) ** 2
         shifts = problem.noise_draws().div_(problem.variance)
         samples = slice(problem.n_samples)
 

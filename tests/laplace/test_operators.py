@@ -123,7 +123,8 @@ def test_a_stopped_fit_resumes_and_refuses_another_operator(tmp_path):
     likelihood = Gaussian(operator=OPERATORS["blur"])
     options = {"solver": "cg", "n_samples": 64, "tolerance": 0.05}
     with pytest.warns(linlap.ConvergenceWarning):
-        fit(model, (x, y), likelihood, state=tmp_path / "state", max_passes=4.5, **options)
+        fit(model, (x, y), likelihood, state=tmp_path / "state", max_passes=2, **options)
+    assert (tmp_path / "state").exists()
     resumed = fit(model, (x, y), likelihood, state=tmp_path / "state", **options)
     whole = fit(model, (x, y), likelihood, **options)
     assert dense.relative_error(*(dense.flat(p.weight_samples) for p in (resumed, whole))) < 0.05

@@ -235,8 +235,8 @@ def test_files_that_do_not_belong_are_refused(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match="cut short"):
             linlap.load(path, model)
-    storage.write(path, "posterior", 2, {}, {})
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    storage.write(path, "posterior", 99, {}, {})
+    with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         linlap.load(path, model)
     save_file(model.state_dict(), path)
     with pytest.raises(ValueError, match="not a linlap posterior"):

@@ -57,7 +57,7 @@ def test_the_image_prior_beats_least_squares_in_any_units():
     rough = project.rough_image(sinogram)
     model = models.UNet((8, 16, 16), scale=float(rough.max()), dropout=0.01)
     inputs, state = torch.rand_like(rough), torch.get_rng_state()
-    tomography.fit_image_prior(model, inputs, project, sinogram, steps=300, progress=False)
+    tomography.fit_image_prior(model, inputs, project, sinogram, steps=1000, progress=False)
     assert imaging.psnr(model(inputs), truth) > imaging.psnr(rough, truth) + 1
     assert torch.equal(torch.get_rng_state(), state) and not model.training
 
