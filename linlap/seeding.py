@@ -14,7 +14,8 @@ def generator(*key: int | str) -> torch.Generator:
 
 def normal(shape: tuple[int, ...], like: Tensor, *key: int | str) -> Tensor:
     """Return standard normal draws for `key`, with the dtype and device of `like`."""
-    return torch.randn(shape, generator=generator(*key), dtype=torch.float32, device="cpu").to(like)
+    draws = torch.randn(shape, generator=generator(*key), dtype=torch.float32, device="cpu")
+    return draws.to(like, non_blocking=like.is_cuda)
 
 
 def normal_by_point(count: int, points: int, like: Tensor, *key: int | str) -> Tensor:

@@ -5,9 +5,8 @@ autograd. The fastest road that agrees with plain autograd on the first batch is
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,18 +23,21 @@ from linlap.autodiff.inputs import (
     tensors,
     with_tensors,
 )
+from linlap.autodiff.layerwise import Layerwise
 from linlap.autodiff.network import Network
-
-Road = Callable[[Inputs, Tensor], Any]
+from linlap.autodiff.roads import Road, custom_functions, first_right, flat_gradient, holds, leaves
 
 # Activations that one call may hold. On a CPU, larger calls fall out of the cache and slow down.
 _WORKING_BYTES = {"cpu": 2**26, "cuda": 2**31}
+# The arithmetic in a forward pass above which a loop over vectors costs next to nothing.
+_LOOP_FLOPS = {"cpu": 5e8, "cuda": 1e11}
+_DIFFERENCE = 3e-4  # the step of a finite difference, relative to the weights
 
 
 class Jacobian:
     """J at the trained weights. Weight vectors are flat, and k of them are stacked on axis 0."""
 
-    def __init__(self, network: Network, example: Inputs) -> None:
+    def __init__(self, network: Network, example: Inputs, memory: float = math.inf) -> None:
         self.network = network
         self._example = map_tensors(Tensor.detach, take(example, slice(4)))
         network.fold(self._example)
@@ -44,7 +46,7 @@ class Jacobian:
         # The difference leaves out what does not grow with the batch, such as the weights.
         growth = self._saved_bytes([0, 0, 0]) - self._saved_bytes([0, 0])
         self.example_bytes = max(growth, 0) + 4 * outputs.nbytes // count(self._example)
-        working = _WORKING_BYTES.get(network.device.type, 2**26)
+        working = int(min(_WORKING_BYTES.get(network.device.type, 2**26), memory / 16))
         # The number of (example, weight vector) pairs in one call.
         self.capacity = max(1, working // self.example_bytes)
 
@@ -52,7 +54,7 @@ class Jacobian:
         try:
             self._gradient = self._transpose_by_autograd(self._example, self._cotangent)[0]
         except RuntimeError as error:
-            custom = _custom_functions(network(self._example, _leaves(network.weights)))
+            custom = custom_functions(network(self._example, leaves(network.weights)))
             raise RuntimeError(
                 f"Autograd cannot differentiate this model{custom}: {error} Replace that "
                 "operation, or select only weights after it, such as weights='last_layer'."
@@ -76,7 +78,7 @@ class Jacobian:
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor.detach()
 
-        parameters = _leaves(dict(self.network.module.named_parameters()))
+        parameters = leaves(dict(self.network.module.named_parameters()))
         with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
             self.network(take(self._example, examples), parameters)
         return sum(saved.values())
@@ -96,6 +98,16 @@ class Jacobian:
     def apply(self, inputs: Inputs, vectors: Tensor) -> Tensor:
         """Return J v: (k, weights) -> (k, *outputs.shape)."""
         total = count(inputs)
+        height = -(-total // -(-total // max(1, self.capacity // 2)))
+        if (
+            len(vectors) > 2
+            and not needs_gradient(inputs)
+            and height * self.example_flops > _LOOP_FLOPS.get(self.network.device.type, 5e8)
+            and self._applies_by_layer
+        ):
+            parts = [take(inputs, slice(i, i + height)) for i in range(0, total, height)]
+            shape = (len(vectors), -1, *self.output_shape)
+            return torch.cat([self._layers.apply(x, vectors).view(shape) for x in parts], dim=1)
         width = max(1, min(len(vectors), max(math.isqrt(self.capacity), self.capacity // total)))
         height = -(-total // -(-total // max(1, self.capacity // width)))
         parts = [take(inputs, slice(start, start + height)) for start in range(0, total, height)]
@@ -106,15 +118,29 @@ class Jacobian:
             ]
         )
 
+    def difference(self, inputs: Inputs, vectors: Tensor) -> Tensor:
+        """Approximate J v by a finite difference, which takes one forward pass for each vector."""
+        network, weights = self.network, self.network.weights
+        trained = torch.cat([value.flatten() for value in weights.values()])
+        steps = _DIFFERENCE * trained.norm() / vectors.norm(dim=1).clamp(min=1e-30)
+        # The same layout as the moved weights, so that most of the rounding cancels.
+        centre = self.outputs(inputs, network.unflatten(trained))
+        return torch.stack(
+            [
+                (self.outputs(inputs, network.unflatten(trained + step * vector)) - centre) / step
+                for step, vector in zip(steps, vectors, strict=True)
+            ]
+        )
+
     def apply_for_transpose(
         self, inputs: Inputs, vector: Tensor
     ) -> tuple[Tensor, Callable[[Tensor], Tensor] | None]:
         """Return J v and, where it can share that forward pass, the function u -> J'u."""
         if self._apply != self._apply_batched:
             return self.apply(inputs, vector[None])[0], None
-        weights, tangent = _leaves(self.network.weights), self.network.unflatten(vector)
+        weights, tangent = leaves(self.network.weights), self.network.unflatten(vector)
         outputs, product = jvp(lambda w: self.outputs(inputs, w), (weights,), (tangent,))[:2]
-        return product.detach(), lambda cotangent: _gradient(outputs, weights, cotangent)
+        return product.detach(), lambda cotangent: flat_gradient(outputs, weights, cotangent)
 
     def transpose(self, inputs: Inputs, cotangents: Tensor) -> Tensor:
         """Return J'u: (k, *outputs.shape) -> (k, weights)."""
@@ -126,12 +152,49 @@ class Jacobian:
         # Per-example gradients of a convolution are slower in the channels-last layout.
         return self._rows(map_tensors(Tensor.contiguous, inputs), cotangents)
 
+    def write_rows(self, inputs: Inputs, cotangents: Tensor, scale: Tensor, out: Tensor) -> None:
+        """Fill `out`, (n, weights), with the rows times `scale`."""
+        if self._writes_by_layer:
+            return self._layers.write_rows(inputs, cotangents, scale, out)
+        scales, slots = self.network.unflatten(scale), self.network.unflatten(out)
+        for name, rows in self.rows(inputs, cotangents).items():
+            torch.mul(rows, scales[name], out=slots[name])
+
     def verify(self) -> None:
         """Settle the road for J v now, so that a model without one fails before any long work."""
         self.apply(self._example, self._gradient[None])
 
     @cached_property
+    def _layers(self) -> Layerwise:
+        return Layerwise(self.network, self._example)
+
+    @cached_property
+    def _applies_by_layer(self) -> bool:
+        return holds(lambda: self._is_adjoint(self._layers.apply))
+
+    @cached_property
+    def _writes_by_layer(self) -> bool:
+        """Compared with vmap's rows, which also shows that no branch depends on the data."""
+        example = take(self._example, [i % count(self._example) for i in range(3)])
+        cotangents = seeding.normal((3, *self.output_shape), self._gradient, "check")
+
+        def agrees() -> bool:
+            found = self._gradient.new_empty(3, self.network.size)
+            self._layers.write_rows(example, cotangents, torch.ones_like(self._gradient), found)
+            expected, slack = self._rows_batched(example, cotangents), 1e-6 * found.norm()
+            return all(
+                (rows - expected[name]).norm() <= 0.03 * rows.norm() + slack
+                for name, rows in self.network.unflatten(found).items()
+            )
+
+        return holds(agrees)
+
+    @cached_property
     def _apply(self) -> Road:
+        roads = (self._apply_batched, self._apply_by_double_backward, self._apply_by_rows)
+        return first_right(roads, self._is_adjoint, "J v")
+
+    def _is_adjoint(self, road: Road) -> bool:
         # Scaled so that each tensor adds one to <J'u, v>, and no wrong one hides behind the rest.
         # Weights without a gradient get a random direction, in which they must add nothing.
         vector = seeding.normal(self._gradient.shape, self._gradient, "check")
@@ -145,21 +208,16 @@ class Jacobian:
             else:
                 part /= self._gradient.norm()
         expected = float(self._gradient @ vector)
-
-        def adjoint(road: Road) -> bool:
-            tangents = road(self._example, torch.stack([vector, -vector]))
-            found = float((tangents[:1] * self._cotangent).sum())
-            return abs(found - expected) <= 0.01 * math.sqrt(abs(expected))
-
-        roads = (self._apply_batched, self._apply_by_double_backward, self._apply_by_rows)
-        return _first_right(roads, adjoint, "J v")
+        tangents = road(self._example, torch.stack([vector, -vector]))
+        found = float((tangents[:1] * self._cotangent).sum())
+        return abs(found - expected) <= 0.01 * math.sqrt(abs(expected))
 
     @cached_property
     def _transpose(self) -> Road:
         def agrees(road: Road) -> bool:
             return self._matches(road(self._example, torch.cat([self._cotangent] * 2))[1])
 
-        return _first_right((self._transpose_batched, self._transpose_by_autograd), agrees, "J'u")
+        return first_right((self._transpose_batched, self._transpose_by_autograd), agrees, "J'u")
 
     @cached_property
     def _rows(self) -> Road:
@@ -167,7 +225,7 @@ class Jacobian:
             rows = road(self._example, self._cotangent[0])
             return self._matches(self.network.flatten(rows).sum(0))
 
-        return _first_right((self._rows_batched, self._rows_by_autograd), agrees, "the rows of J")
+        return first_right((self._rows_batched, self._rows_by_autograd), agrees, "the rows of J")
 
     def _matches(self, gradient: Tensor) -> bool:
         # Loose, because a different batch size can round a ReLU's input across zero.
@@ -183,10 +241,10 @@ class Jacobian:
 
     def _apply_by_double_backward(self, inputs: Inputs, vectors: Tensor) -> Tensor:
         """J v is the derivative of <J'u, v> in u."""
-        weights = _leaves(self.network.weights)
+        weights = leaves(self.network.weights)
         outputs = self.outputs(inputs, weights)
         cotangent = torch.zeros_like(outputs, requires_grad=True)
-        gradient = _gradient(outputs, weights, cotangent, create_graph=True)
+        gradient = flat_gradient(outputs, weights, cotangent, create_graph=True)
         keep_graph = needs_gradient(inputs)
         return torch.stack(
             [
@@ -204,10 +262,12 @@ class Jacobian:
                 "Gradients in the inputs need second derivatives, and a custom autograd function "
                 "in this model has none. Detach the inputs, or make its backward differentiable."
             )
-        weights, products = _leaves(self.network.weights), []
+        weights, products = leaves(self.network.weights), []
         for index in range(count(inputs)):
             outputs = self.outputs(take(inputs, slice(index, index + 1)), weights)
-            products += [vectors @ _gradient(output, weights, None) for output in outputs.flatten()]
+            products += [
+                vectors @ flat_gradient(output, weights, None) for output in outputs.flatten()
+            ]
         return torch.stack(products, dim=1).view(len(vectors), -1, *outputs.shape[1:])
 
     def _transpose_batched(self, inputs: Inputs, cotangents: Tensor) -> Tensor:
@@ -216,9 +276,11 @@ class Jacobian:
         return torch.cat([self.network.flatten(vmap(pull_back)(chunk)[0]) for chunk in chunks])
 
     def _transpose_by_autograd(self, inputs: Inputs, cotangents: Tensor) -> Tensor:
-        weights = _leaves(self.network.weights)
+        weights = leaves(self.network.weights)
         outputs = self.network(inputs, weights)
-        return torch.stack([_gradient(outputs, weights, u.view_as(outputs)) for u in cotangents])
+        return torch.stack(
+            [flat_gradient(outputs, weights, u.view_as(outputs)) for u in cotangents]
+        )
 
     def _rows_batched(self, inputs: Inputs, cotangents: Tensor) -> dict[str, Tensor]:
         def row(leaves: list[Tensor], cotangent: Tensor) -> dict[str, Tensor]:
@@ -233,65 +295,3 @@ class Jacobian:
             for index, cotangent in enumerate(cotangents)
         ]
         return self.network.unflatten(torch.cat(rows))
-
-
-def _leaves(weights: dict[str, Any]) -> dict[str, Tensor]:
-    return {
-        name: value.detach().requires_grad_(value.is_floating_point())
-        for name, value in weights.items()
-    }
-
-
-def _gradient(
-    outputs: Tensor,
-    weights: dict[str, Tensor],
-    cotangent: Tensor | None,
-    create_graph: bool = False,
-) -> Tensor:
-    leaves = list(weights.values())
-    parts: Sequence[Tensor | None] = [None] * len(leaves)
-    if outputs.requires_grad:
-        # Not materialize_grads: in torch 2.9 its zeros require gradients themselves.
-        parts = torch.autograd.grad(
-            outputs,
-            leaves,
-            cotangent,
-            retain_graph=True,
-            create_graph=create_graph,
-            allow_unused=True,
-        )
-    return torch.cat(
-        [
-            leaf.new_zeros(leaf.numel()) if part is None else part.flatten()
-            for leaf, part in zip(leaves, parts, strict=True)
-        ]
-    )
-
-
-def _custom_functions(outputs: Tensor) -> str:
-    """Name the custom autograd functions behind `outputs`, as torch's own errors do not."""
-    seen, waiting = set(), [outputs.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    custom = {n.name() for n in seen if isinstance(n, torch.autograd.function.BackwardCFunction)}
-    names = sorted(name.removesuffix("Backward") for name in custom)
-    return f", which calls {', '.join(names)}" if names else ""
-
-
-def _first_right(roads: Sequence[Road], is_right: Callable[[Road], bool], what: str) -> Road:
-    reasons = []
-    for road in roads:
-        try:
-            if is_right(road):
-                return road
-            reasons.append("the result disagreed with autograd's")
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Models raise what they like when a transform surprises them.
-            reasons.append(str(error).strip().split("\n")[0])
-    raise RuntimeError(
-        f"Found no right way to compute {what} for this model: {'; '.join(reasons)}. Replace the "
-        "operation named there, or select only weights after it, such as weights='last_layer'."
-    )

@@ -40,7 +40,7 @@ class Network:
         self.module.requires_grad_(False)
         self._paired = paired
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
-        self._folds: list[Fold] = []
+        self.folds: list[Fold] = []
         self._substitution = Substitution(self.module)
         self._signature = inspect.signature(module.forward)
         self.weights: dict[str, Tensor] = {}
@@ -115,16 +115,17 @@ class Network:
         # A hook on the whole model, or on a block, fires after those of the layers inside it.
         return next((layer for layer in ran[::-1] if not list(layer.children())), ran[-1])
 
-    def prepare(self, inputs: Inputs, detach: bool = False) -> Inputs:
+    def prepare(self, inputs: Inputs, detach: bool = False, check: bool = True) -> Inputs:
         """Return the inputs on the model's device and in its dtype, having checked them."""
 
         def convert(tensor: Tensor) -> Tensor:
             tensor = tensor.detach() if detach else tensor
             tensor = tensor.clone() if tensor.is_inference() else tensor
-            if not tensor.is_floating_point():
-                return tensor.to(self.device)
-            check_finite(tensor)
-            return tensor.to(self.device, self.dtype)
+            floating = tensor.is_floating_point()
+            if floating and check:
+                check_finite(tensor)
+            dtype = self.dtype if floating else tensor.dtype
+            return tensor.to(self.device, dtype, non_blocking=self.device.type == "cuda")
 
         return map_tensors(convert, inputs)
 
@@ -137,17 +138,17 @@ class Network:
                 # Some models, such as LoRA ones set up for checkpointing, start graphs themselves.
                 with torch.set_grad_enabled(needs_gradient(inputs)):
                     return self._outputs(self.module(*args, **kwargs))
-            with self._substitution.using(weights), folded(self._folds):
+            with self._substitution.using(weights), folded(self.folds):
                 return self._outputs(self.module(*args, **kwargs))
 
     def fold(self, example: Inputs) -> None:
         """Fold BatchNorm away in calls with weights, if that leaves the outputs as they are."""
         expected = self(example)
         uncertain = {id(self.module.get_parameter(name)) for name in self.weights}
-        self._folds = find_folds(self.module, uncertain, lambda: self(example))
+        self.folds = find_folds(self.module, uncertain, lambda: self(example))
         # They differ if, say, a convolution's output is also used before it is normalised.
         if not (self(example, self.weights) - expected).norm() <= 1e-4 * expected.norm():
-            self._folds = []
+            self.folds = []
 
     def _arguments(self, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Spread a dict or a tuple over the arguments of `forward`, if it takes them that way."""

@@ -19,6 +19,7 @@ _IMAGENET = Preparation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _OURS: dict[str, tuple[Callable[..., nn.Module], Preparation]] = {
     "resnet8": (models.resnet8, _CIFAR),
     "resnet20": (models.resnet20, _CIFAR),
+    "cifar_resnet18": (models.cifar_resnet18, _CIFAR),
     "digits_resnet": (models.digits_resnet, Preparation(size=(8, 8))),
 }
 

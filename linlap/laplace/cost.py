@@ -6,13 +6,15 @@ Costs are counted, never timed, so that the same seed gives the same posterior.
 import math
 
 from linlap.laplace.measurements import sketch_capacity
-from linlap.laplace.problem import block_rows
 from linlap.laplace.training_set import TrainingSet
 from linlap.likelihoods.discrete import Discrete
 from linlap.memory import available_memory
 
 # Arithmetic that takes a few seconds. Below it the exact answer is taken whatever else is cheaper.
 _NEGLIGIBLE_FLOPS = 2e11
+# Numbers in a block of rows, past which its Gram matrix costs more than it gains.
+_BLOCK_NUMBERS = {"cpu": 25_000_000, "cuda": 2_000_000_000}
+_FEWEST_ROWS, _MOST_ROWS = 16, 1024  # every block reads all the samples, however small it is
 
 
 def memory(data: TrainingSet, solver: str, n_samples: int) -> float:
@@ -26,7 +28,7 @@ def memory(data: TrainingSet, solver: str, n_samples: int) -> float:
     if solver == "sgd":
         numbers += 3 * columns * weights + 4 * columns * batch_outputs
     elif solver != "cg":
-        numbers += 2 * min(block_rows(weights), data.n_rows) * weights
+        numbers += 2 * min(data.block_rows, data.n_rows) * weights
     total = jacobian.network.dtype.itemsize * numbers + 4 * jacobian.example_bytes * data.batch_size
     if solver == "dual":
         total += data.typical_rows * (2 * jacobian.network.dtype.itemsize * columns + 24)
@@ -49,7 +51,7 @@ def flops(data: TrainingSet, solver: str, n_samples: int) -> float:
     # Writing out a row is bound by memory, and takes as long as some 200 operations a weight.
     row = product + 200 * weights
     if solver == "dual":
-        return 15 * data.typical_rows * (row + (2 * block_rows(weights) + 4 * n_samples) * weights)
+        return 15 * data.typical_rows * (row + (2 * data.block_rows + 4 * n_samples) * weights)
     width = weights + n_samples
     kept = min(data.n_rows, data.n_groups * width)
     compression = 8 * data.n_rows * width**2 if kept < data.n_rows else 0
@@ -57,24 +59,49 @@ def flops(data: TrainingSet, solver: str, n_samples: int) -> float:
     return data.n_rows * row + compression + 60 * kept**2 * (width + kept / 3) + mode
 
 
-def check_memory(data: TrainingSet, solver: str, n_samples: int) -> None:
-    needed, free = memory(data, solver, n_samples), available_memory(data.jacobian.network.device)
-    if needed > free:
+def size_blocks(data: TrainingSet, solver: str, n_samples: int, allowed: float) -> None:
+    """Set the rows in a block: the fastest number, halved until the fit needs only `allowed`."""
+    network = data.jacobian.network
+    numbers = _BLOCK_NUMBERS.get(network.device.type, _BLOCK_NUMBERS["cpu"])
+    data.block_rows = min(_MOST_ROWS, max(_FEWEST_ROWS, numbers // network.size))
+    while data.block_rows > 1 and memory(data, solver, n_samples) > allowed:
+        data.block_rows //= 2
+
+
+def fit_in_memory(data: TrainingSet, solver: str, n_samples: int, allowed: float) -> None:
+    """Size the blocks, or refuse a fit for which even the smallest are too large."""
+    size_blocks(data, solver, n_samples, allowed)
+    needed = memory(data, solver, n_samples)
+    if needed > allowed:
         other = "Use solver='auto', lower" if solver == "exact" else "Lower"
         raise MemoryError(
-            f"This fit needs about {needed / 2**30:,.1f} GiB ({data.jacobian.network.size:,} "
-            f"weights, {n_samples} samples, solver {solver!r}) and {free / 2**30:.1f} GiB is free. "
-            f"{other} n_samples, or select fewer weights, such as weights='last_layer'."
+            f"This fit needs about {needed / 2**30:,.2f} GiB ({data.jacobian.network.size:,} "
+            f"weights, {n_samples} samples, solver {solver!r}) and {allowed / 2**30:.2f} GiB is "
+            f"free for it. {other} n_samples, or select fewer weights, such as "
+            "weights='last_layer'."
         )
 
 
-def choose(data: TrainingSet, n_samples: int) -> str:
+def settle(
+    data: TrainingSet, solver: str, n_samples: int, allowed: float, batches: int | None = None
+) -> str:
+    """Survey the data, and return the solver to use, with the blocks sized for it."""
+    allowed = min(allowed, available_memory(data.jacobian.network.device))
+    fit_in_memory(data, "dual" if solver == "auto" else solver, n_samples, allowed)  # fail early
+    data.survey(batches)
+    solver = choose(data, n_samples, allowed) if solver == "auto" else solver
+    fit_in_memory(data, solver, n_samples, allowed)
+    return solver
+
+
+def choose(data: TrainingSet, n_samples: int, allowed: float) -> str:
     """Return the cheapest solver, among those that need at most 1 GiB more than the leanest."""
     # An operator spreads the spectrum too widely for SGD, unless there are many batches.
     matrix_free = "cg" if data.has_operator and data.n_batches < 16 else "sgd"
+    size_blocks(data, "dual", n_samples, allowed)
     sizes = {solver: memory(data, solver, n_samples) for solver in ("exact", "dual", matrix_free)}
     leanest = min(sizes.values())
-    room = max(leanest, min(leanest + 2**30, available_memory(data.jacobian.network.device)))
+    room = max(leanest, min(leanest + 2**30, allowed))
     costs = {
         solver: flops(data, solver, n_samples) if size <= room else math.inf
         for solver, size in sizes.items()

@@ -1,5 +1,6 @@
 """`linlap.fit`."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -41,6 +42,7 @@ def fit(
     tolerance: float | None = None,
     max_passes: float | None = None,
     max_minutes: float | None = None,
+    max_memory_gib: float | None = None,
     state: str | Path | None = None,
     seed: int = 0,
     distributed: bool | None = None,
@@ -65,6 +67,8 @@ def fit(
         tolerance: The relative error at which the solves stop.
         max_passes: Stop, with a warning, after this many of the solvers' passes over the data.
         max_minutes: Stop, with a warning, after this long.
+        max_memory_gib: What the fit may add on the model's device, if less than is free. Its
+            batches and blocks shrink to fit.
         state: A file in which to keep progress. The same call goes on from it.
         seed: Fixes every random draw.
         distributed: Under torchrun the processes share the work, if all make this call within a
@@ -74,23 +78,27 @@ def fit(
     likelihood = names.resolve(likelihood, noise_std)
     check_choice("prior", prior, ("g", "isotropic"))
     check_choice("solver", solver, ("auto", *sampling.TOLERANCES))
-    check_limits(n_samples, tolerance=tolerance, max_passes=max_passes, max_minutes=max_minutes)
+    check_limits(
+        n_samples,
+        tolerance=tolerance,
+        max_passes=max_passes,
+        max_minutes=max_minutes,
+        max_memory_gib=max_memory_gib,
+    )
     state_path = None if state is None else storage.check_writable(state)
     budget = Budget(max_passes, max_minutes, progress)
     network = Network(model, paired=isinstance(likelihood, Heteroscedastic))
     options = (likelihood, weights, prior, prior_precision, n_samples, solver, tolerance, seed)
-    limits = (max_passes, max_minutes, state is None)
+    limits = (max_passes, max_minutes, max_memory_gib, state is None)
 
     with (
         team.joining(lambda: (network.fingerprint(), options, limits), network.device, distributed),
         isolated(network.device),
     ):
-        examples = sampling.open_training_set(network, data, likelihood, weights, progress)
+        allowed = 2**30 * (max_memory_gib or math.inf)
+        examples = sampling.open_training_set(network, data, likelihood, weights, progress, allowed)
         check_precision(prior_precision, network)
-        cost.check_memory(examples, "dual" if solver == "auto" else solver, n_samples)
-        examples.survey()
-        solver = cost.choose(examples, n_samples) if solver == "auto" else solver
-        cost.check_memory(examples, solver, n_samples)
+        solver = cost.settle(examples, solver, n_samples, allowed)
         provenance = Provenance(
             solver, tolerance or sampling.TOLERANCES[solver], int(seed), examples.n_examples
         )

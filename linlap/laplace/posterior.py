@@ -23,6 +23,7 @@ from linlap.laplace.problem import LinearisedProblem
 from linlap.laplace.sharing import SharedJacobian, open_shared
 from linlap.likelihoods import Gaussian, Heteroscedastic, Likelihood, names
 from linlap.likelihoods.operators import Operator
+from linlap.memory import available_memory
 from linlap.prediction import Prediction
 from linlap.solvers.budget import Budget
 from linlap.solvers.convergence import check_limits
@@ -184,7 +185,9 @@ class Posterior:
                     f"{examples.n_examples:,}. Pass the same training data."
                 )
             examples.survey()
-            cost.check_memory(examples, how.solver, n_samples)
+            cost.fit_in_memory(
+                examples, how.solver, n_samples, available_memory(self._samples.device)
+            )
             problem = LinearisedProblem(examples, n_samples, how.seed, first=self.n_samples)
             problem.scale = self._prior_std
             noise = self.likelihood.noise_std if isinstance(self.likelihood, Gaussian) else 1.0

@@ -1,6 +1,7 @@
 """The linearised network as the solvers' problem: G = L'J times the prior's standard deviations."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -16,11 +17,6 @@ from linlap.solvers.interface import Block
 _BATCH_STRIDE = 2**40  # a row's id is its batch's index times this, plus its place in the batch
 # Thinning to fewer rows than this saves little, and leaves too few for its errors to average out.
 _CHEAP_ROWS = 2000
-
-
-def block_rows(n_weights: int) -> int:
-    """Rows in a block: about 100 MB, past which its Gram matrix costs more than it gains."""
-    return min(1024, max(8, 25_000_000 // n_weights))
 
 
 class LinearisedProblem:
@@ -84,8 +80,7 @@ class LinearisedProblem:
 
     def blocks(self, ids: Tensor, thinning: float, order: int) -> Iterator[Block]:
         network = self.data.jacobian.network
-        buffer = self.centres.new_empty(min(len(ids), block_rows(network.size)), network.size)
-        slots, scales = network.unflatten(buffer), network.unflatten(self.scale)
+        buffer = self.centres.new_empty(min(len(ids), self.data.block_rows), network.size)
         pending: list[tuple[Tensor, ...]] = []
         filled = 0
 
@@ -97,31 +92,30 @@ class LinearisedProblem:
             return SharedBlock(row_ids, buffer[: len(row_ids)], targets, noise, groups)
 
         members = team.current()
-        limit = max(1, min(len(buffer), self.data.jacobian.capacity // 2 * members.size))
-        for batch, places, columns in self._pieces(ids, self._threshold(thinning), order, limit):
+        limit = max(1, self.data.jacobian.capacity // 2 * members.size)
+        pieces = self._pieces(ids, self._threshold(thinning), order, limit, len(buffer))
+        for batch, places, columns in pieces:
             if filled + len(places) > len(buffer):
                 yield flush()
                 filled = 0
-            piece, own = slice(filled, filled + len(places)), members.share(len(places))
+            piece, own = buffer[filled : filled + len(places)], members.share(len(places))
             if len(places[own]):
-                for name, rows in self._rows(batch, places[own]).items():
-                    torch.mul(rows, scales[name], out=slots[name][piece][own])
-            members.exchange(buffer[piece])
+                self._write_rows(batch, places[own], piece[own])
+            members.exchange(piece)
             filled += len(places)
             pending.append(columns)
         if pending:
             yield flush()
 
     def _pieces(
-        self, ids: Tensor, threshold: float, order: int, limit: int
+        self, ids: Tensor, threshold: float, order: int, limit: int, block: int
     ) -> Iterator[tuple[Examples, Tensor, tuple[Tensor, ...]]]:
         """Yield up to `limit` rows of one batch: their places, and a block's other fields."""
         edges = torch.arange(self.n_batches + 1, device=ids.device) * _BATCH_STRIDE
         starts = torch.searchsorted(ids, edges).tolist()
-        for batch in self.data.read(self._order(order)):
+        limit = block // -(-block // limit)  # so that whole pieces fill a block
+        for batch in self.data.read(i for i in self._order(order) if starts[i] < starts[i + 1]):
             own = ids[starts[batch.index] : starts[batch.index + 1]]
-            if not len(own):
-                continue
             targets = self.unit_targets(batch, self.noise.sqrt()).flatten(1)
             weights = batch.curvature.weights.flatten()
             for piece in own.tensor_split(-(-len(own) // limit)):
@@ -132,14 +126,13 @@ class LinearisedProblem:
                 noise = self.noise[groups] * chance
                 yield batch, places, (piece, targets[:, places] * noise.sqrt(), noise, groups)
 
-    def _rows(self, batch: Examples, places: Tensor) -> dict[str, Tensor]:
+    def _write_rows(self, batch: Examples, places: Tensor, out: Tensor) -> None:
         directions = batch.curvature.weights.shape[1]
         examples = places // directions
         curvature = self.data.likelihood.curvature(batch.outputs[examples], batch.targets[examples])
         selector = F.one_hot(places % directions, directions).to(batch.outputs)
-        return self.data.jacobian.rows(
-            take(batch.inputs, examples), curvature.apply(selector[None])[0]
-        )
+        cotangents = curvature.apply(selector[None])[0]
+        self.data.jacobian.write_rows(take(batch.inputs, examples), cotangents, self.scale, out)
 
     def _order(self, order: int) -> list[int]:
         return seeding.permutation(self.n_batches, *self._key, "order", order)
@@ -186,17 +179,24 @@ class Products:
         assert isinstance(self._problem.data.likelihood, Discrete)
         return self._problem.data.likelihood
 
+    @cached_property
+    def _labelled(self) -> Tensor | slice:
+        """Index the labelled positions. A mask makes the host wait for the device."""
+        if self._problem.data.all_observed:
+            return slice(None)
+        return self._classifier.observed(self._batch.targets).flatten()
+
     def labels(self) -> Tensor:
-        return self._batch.targets[self._classifier.observed(self._batch.targets)]
+        return self._batch.targets.flatten()[self._labelled]
 
     def logits(self, weights: Tensor) -> Tensor:
         jacobian, scaled = self._problem.data.jacobian, weights * self._problem.scale
         tangent, self._pull_back = jacobian.apply_for_transpose(self._batch.inputs, scaled)
-        return self._classifier.to_classes(tangent)[self._classifier.observed(self._batch.targets)]
+        return self._classifier.to_classes(tangent).flatten(0, -2)[self._labelled]
 
     def pull_back(self, values: Tensor) -> Tensor:
         full = values.new_zeros(*self._batch.targets.shape, values.shape[1])
-        full[self._classifier.observed(self._batch.targets)] = values
+        full.view(-1, values.shape[1])[self._labelled] = values
         cotangent = self._classifier.from_classes(full)
         pull_back, self._pull_back = self._pull_back, None
         if pull_back is None:

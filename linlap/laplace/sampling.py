@@ -1,5 +1,6 @@
 """From a model and data to a solver that is ready to run, and from its answers to samples."""
 
+import math
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
@@ -27,7 +28,12 @@ TOLERANCES = {"dual": 0.2, "sgd": 0.2, "cg": 0.2, "exact": 0.005}
 
 
 def open_training_set(
-    network: Network, data: Any, likelihood: Likelihood, weights: Any, progress: bool
+    network: Network,
+    data: Any,
+    likelihood: Likelihood,
+    weights: Any,
+    progress: bool,
+    memory: float = math.inf,
 ) -> TrainingSet:
     """Select the weights, and run every check that needs only a few examples."""
     source = open_shared(data, network.module)
@@ -39,7 +45,7 @@ def open_training_set(
     likelihood = likelihood.bind(outputs, targets)
     likelihood.align(outputs, targets)
     checks.check_logits(network, inputs, outputs, likelihood)
-    jacobian = SharedJacobian(network, inputs)
+    jacobian = SharedJacobian(network, inputs, memory)
     jacobian.verify()
     return TrainingSet(source, jacobian, likelihood, progress)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -40,9 +41,8 @@ class Examples:
         return self._likelihood.curvature(self.outputs, self.targets)
 
     def split(self, size: int) -> list["Examples"]:
-        parts = torch.arange(len(self.outputs)).tensor_split(
-            max(1, round(len(self.outputs) / size))
-        )
+        pieces = np.array_split(range(len(self.outputs)), max(1, round(len(self.outputs) / size)))
+        parts = [slice(piece[0], piece[-1] + 1) for piece in pieces]
         return [
             Examples(
                 self.index,
@@ -76,6 +76,10 @@ class TrainingSet:
         self._source = source
         self._progress = progress
         self._outputs: dict[int, Tensor] = {}
+        self._targets: dict[int, Tensor] = {}
+        self._checked: set[int] = set()
+        self.block_rows = 1  # `cost.size_blocks` sets it
+        self.all_observed = False  # known after `survey`
 
         shape = jacobian.output_shape
         per_output = isinstance(likelihood, Gaussian) and not likelihood.shared_noise
@@ -95,15 +99,23 @@ class TrainingSet:
     def read(self, order: Iterable[int]) -> Iterator[Examples]:
         order = list(order)
         for index, (inputs, targets) in zip(order, self._source.read(order), strict=True):
-            inputs = self.jacobian.network.prepare(inputs, detach=True)
+            # A check makes the host wait for the device, so each batch is checked only once.
+            first = index not in self._checked
+            self._checked.add(index)
+            inputs = self.jacobian.network.prepare(inputs, detach=True, check=first)
             outputs = self._outputs.get(index)
             if outputs is None:
                 outputs = self.jacobian.outputs(inputs)
-                checks.check_outputs(outputs)
+                if first:
+                    checks.check_outputs(outputs)
                 if self.n_outputs <= _CACHED_OUTPUTS:
                     self._outputs[index] = outputs
-            targets = self.likelihood.align(outputs, targets.detach().clone())
-            yield Examples(index, inputs, targets, outputs, self.likelihood)
+            aligned = self._targets.get(index)
+            if aligned is None:
+                aligned = self.likelihood.align(outputs, targets.detach().clone())
+                if self.n_examples * aligned[0].numel() <= _CACHED_OUTPUTS:
+                    self._targets[index] = aligned
+            yield Examples(index, inputs, aligned, outputs, self.likelihood)
 
     def _with_bar(self, order: list[int], description: str) -> Iterable[Examples]:
         hidden = not (self._progress and team.current().leads)
@@ -112,10 +124,15 @@ class TrainingSet:
     def by_group(self, values: Tensor) -> Tensor:
         return values.reshape(-1, self.n_groups).sum(0)
 
-    def survey(self) -> None:
-        """Check every example, and add up what the choice of solver and of a start needs."""
+    def survey(self, batches: int | None = None) -> None:
+        """Check every example, and add up what the choice of solver and of a start needs.
+
+        With `batches`, the totals are estimated from that many.
+        """
         watch = checks.ChanceWatch(self.likelihood)
-        for batch in self._with_bar(seeding.permutation(self.n_batches, "survey"), "checking"):
+        order, observed = seeding.permutation(self.n_batches, "survey")[:batches], []
+        for batch in self._with_bar(order, "checking"):
+            observed.append(bool(self.likelihood.observed(batch.targets).all()))
             watch.add(batch.outputs, batch.targets)
             weights = batch.curvature.weights
             self.curvature += self.by_group(weights)
@@ -127,6 +144,10 @@ class TrainingSet:
             else:
                 self.typical_rows += float((weights / 0.1).clamp(max=1).sum())
         watch.finish()
+        self.all_observed = all(observed) and len(order) == self.n_batches
+        self.typical_rows *= self.n_batches / len(order)
+        for total in (self.curvature, self.squared_residual, self.squared_response):
+            total *= self.n_batches / len(order)
         if not self.curvature.sum() > 0:
             raise ValueError(
                 "The data says nothing about the weights: every label is ignored, or the outputs "

@@ -2,7 +2,15 @@
 
 from linlap.models.cifar import cifar_data
 from linlap.models.digits import digits_data
-from linlap.models.resnet import digits_resnet, resnet8, resnet20
+from linlap.models.resnet import cifar_resnet18, digits_resnet, resnet8, resnet20
 from linlap.models.unet import UNet
 
-__all__ = ["UNet", "cifar_data", "digits_data", "digits_resnet", "resnet8", "resnet20"]
+__all__ = [
+    "UNet",
+    "cifar_data",
+    "cifar_resnet18",
+    "digits_data",
+    "digits_resnet",
+    "resnet8",
+    "resnet20",
+]

@@ -63,6 +63,11 @@ def resnet20(num_classes: int = 100) -> ResNet:
     return ResNet(3, num_classes)
 
 
+def cifar_resnet18(num_classes: int = 100) -> ResNet:
+    """Return ResNet-18 with a 3x3 stem and no pooling after it, for 32 x 32 images."""
+    return ResNet(2, num_classes, widths=(64, 128, 256, 512))
+
+
 def digits_resnet(num_classes: int = 10) -> ResNet:
     """Return the demo's 6-layer ResNet for grey 8 x 8 images."""
     return ResNet(1, num_classes, widths=(12, 24), channels=1)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from linlap.solvers.interface import Problem, Rows, Solver, TailAverage
+from linlap.solvers.interface import Problem, Rows, Solver, TailAverage, shrinkage
 
 
 class DualSolver(Solver):
@@ -29,6 +29,7 @@ class DualSolver(Solver):
         self.average = self.iterate
         self.residual = problem.centres.new_zeros(len(problem.centres))
         self.sweeps = 0
+        self._caution = problem.centres.new_ones(())
 
     def advance(self) -> Iterator[float]:
         residual, misfit = torch.zeros_like(self.residual), torch.zeros_like(self.misfit)
@@ -36,7 +37,7 @@ class DualSolver(Solver):
         for block in self.problem.blocks(self.ids, self.thinning, self.sweeps):
             slots = torch.searchsorted(self.ids, block.ids)
             gap = block.targets - block.apply(self.iterate) - block.noise * self.dual[:, slots]
-            step = _solve_block(block, gap)
+            step = self._solve(block, gap)
             self.dual[:, slots] += step
             block.add(self.iterate, step)
             residual += (gap.square() / block.noise).sum(1)
@@ -45,10 +46,9 @@ class DualSolver(Solver):
             tail.add(self.iterate, done / len(self.ids))
             self.average = tail.value
             yield len(slots) / len(self.ids)
-        # The squared residual is twice the duality gap, which bounds the squared error. A sweep
-        # meets it before removing it, so extrapolate by one sweep, with caution about early gains.
-        shrinkage = (residual.sum() / self.residual.sum()).nan_to_num(1.0).clamp(0.1, 1.0)
-        self.error = self._relative(shrinkage * residual, self._sizes())
+        # The squared residual is twice the duality gap, which bounds the squared error.
+        left = shrinkage(float(residual.sum()), float(self.residual.sum())) * residual
+        self.error = self._relative(left, self._sizes())
         self.residual, self.misfit = residual, misfit
         self.sweeps += 1
 
@@ -66,14 +66,14 @@ class DualSolver(Solver):
         dual[:, torch.searchsorted(ids, self.ids)] = self.dual
         self.ids, self.dual, self.error = ids, dual, math.inf
 
-
-def _solve_block(block: Rows, gap: Tensor) -> Tensor:
-    gram = block.gram()
-    # Damping by the product's rounding error keeps the step safe and moves no fixed point.
-    rounding = 4 * math.sqrt(len(gram)) * torch.finfo(gram.dtype).eps * gram.diagonal()
-    # float64: at low noise this block's condition number passes 1e7.
-    system = gram.double() + torch.diag((block.noise + rounding).double())
-    factor, failed = torch.linalg.cholesky_ex(system)
-    if failed:
-        factor = torch.linalg.cholesky(system + torch.diag(len(gram) * rounding.double()))
-    return torch.cholesky_solve(gap.double().T, factor).T.to(gap.dtype)
+    def _solve(self, block: Rows, gap: Tensor) -> Tensor:
+        gram = block.gram()
+        # Damping by the product's rounding error keeps the step safe and moves no fixed point.
+        rounding = 4 * math.sqrt(len(gram)) * torch.finfo(gram.dtype).eps * gram.diagonal()
+        # float64: at low noise this block's condition number passes 1e7.
+        system = gram.double() + torch.diag(block.noise.double() + self._caution * rounding)
+        factor, failed = torch.linalg.cholesky_ex(system)
+        # Asking whether it failed would stall a GPU. Such a block waits for the next sweep.
+        self._caution = torch.where(failed > 0, 8 * self._caution, self._caution)
+        step = torch.cholesky_solve(gap.double().T, factor).T.to(gap.dtype)
+        return step.masked_fill(failed > 0, 0)

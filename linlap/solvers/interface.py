@@ -159,6 +159,14 @@ class Solver(Iteration):
         return math.sqrt(float(worst))
 
 
+def shrinkage(gap: float, last_gap: float) -> float:
+    """Return the share of the duality gap met during a sweep that is left after it.
+
+    A sweep meets the gap before removing it, so this extrapolates by one, wary of early gains.
+    """
+    return min(max(gap / last_gap, 0.1), 1.0) if last_gap > 0 else 1.0
+
+
 class TailAverage:
     """The mean of a sweep's late iterates, which cancels the jitter that each step leaves."""
 

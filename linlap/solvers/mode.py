@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from scipy.optimize import brentq
 from torch import Tensor
 from torch.nn import functional as F
 
-from linlap.solvers.interface import Iteration, TailAverage
+from linlap.solvers.interface import Iteration, TailAverage, shrinkage
 
 
 class LabelledBatch(Protocol):
@@ -49,7 +49,7 @@ class DualMode(Iteration):
     which takes the square root of the number of sweeps.
     """
 
-    STATE = ("duals", "total", "anchor", "pull", "average", "stiffness", "sweeps")
+    STATE = ("duals", "total", "anchor", "pull", "average", "stiffness", "sweeps", "gap")
     LENIENCY = 2.0
 
     def __init__(self, problem: Classifier) -> None:
@@ -61,6 +61,10 @@ class DualMode(Iteration):
         # How far a change in q moves its own logits: a running mean of |J'd|^2 / |d|^2.
         self.stiffness = self.total.new_ones(())
         self.sweeps = 0
+        self.gap = 0.0  # the duality gap met in the last sweep
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore({"gap": 0.0} | state)  # not every state file has it
 
     def _weights(self) -> Tensor:
         return self.total.lerp(self.anchor, self.pull / (1 + self.pull))
@@ -83,7 +87,8 @@ class DualMode(Iteration):
             yield 1 / count
         gap, curvature, positions = sums.tolist()
         # The duality gap, and the pull's own gradient, bound the error in the Hessian's norm.
-        bound = math.sqrt(2 * max(gap, 0)) + self.pull * float((self.average - self.anchor).norm())
+        left, self.gap = shrinkage(gap, self.gap) * max(gap, 0), gap
+        bound = math.sqrt(2 * left) + self.pull * float((self.average - self.anchor).norm())
         self.error = bound / max(float(self.average.norm()), 1e-30)
         self.pull = max(0.0, 0.7 * float(self.stiffness) * curvature / positions - 1)
         root = math.sqrt(1 + self.pull)
@@ -96,9 +101,9 @@ class DualMode(Iteration):
         beliefs = F.one_hot(batch.labels(), log_probs.shape[1]) - dual
         change = _proximal(beliefs, log_probs, self.stiffness / (1 + self.pull)) - beliefs
         move = batch.pull_back(change)
-        squared_move = move.square().sum()
+        squared_move = move @ move
         length = _line_search(beliefs, change, log_probs, squared_move / (1 + self.pull))
-        self.total -= length * move
+        self.total.addcmul_(move, length, value=-1)
         self.stiffness = self.stiffness.lerp(
             squared_move / change.square().sum().clamp(min=1e-30), 0.1
         )
@@ -106,7 +111,7 @@ class DualMode(Iteration):
         beliefs = F.normalize(beliefs.clamp(min=0), p=1, dim=-1)
         gap = (torch.xlogy(beliefs, beliefs) - beliefs * log_probs).sum()
         curvature = len(beliefs) - (2 * log_probs).exp().sum()
-        return dual - length * change, torch.stack([gap, curvature, gap.new_tensor(len(beliefs))])
+        return dual - length * change, torch.stack([gap, curvature, gap.new_full((), len(beliefs))])
 
     def solution(self) -> Tensor:
         return self.average[None]
@@ -142,7 +147,7 @@ def _proximal(beliefs: Tensor, log_probs: Tensor, stiffness: Tensor) -> Tensor:
 
 def _line_search(beliefs: Tensor, change: Tensor, log_probs: Tensor, curvature: Tensor) -> Tensor:
     """Return the length in [0, 1] at which the dual stops rising, by bisection."""
-    length, width = curvature.new_tensor(0.5), 0.25
+    length, width = curvature.new_full((), 0.5), 0.25
     for _ in range(10):
         moved = (beliefs + length * change).clamp_(min=1e-30)
         slope = (change * (log_probs - moved.log())).sum() - length * curvature

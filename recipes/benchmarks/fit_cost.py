@@ -1,12 +1,15 @@
-"""The cost of the CIFAR-100 fit in forward passes.
+"""The cost of the CIFAR-100 fit in forward passes, on one thread.
 
-    python recipes/benchmarks/fit_cost.py --data data/cifar100
+    python recipes/benchmarks/fit_cost.py --data data/cifar100 --state out/state
 
-Times are the process's CPU time, and each figure is a ratio of two times from this run.
+Run it again with the same --state to go on. A machine's speed drifts over an hour, so a second
+thread times the plain network throughout, and each stretch of the fit is divided by its own timing.
 """
 
 import argparse
+import copy
 import resource
+import threading
 import time
 from pathlib import Path
 
@@ -15,10 +18,9 @@ import torch
 import linlap
 from linlap import models
 
-import timing
-
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, default=Path("data/cifar100"))
+parser.add_argument("--model", choices=["resnet8", "resnet20"], default="resnet20")
 parser.add_argument("--checkpoint", default="checkpoints/resnet20-cifar100.safetensors")
 parser.add_argument("--limit", type=int, help="use only this many images")
 parser.add_argument("--out", type=Path, help="save the posterior here")
@@ -26,25 +28,38 @@ parser.add_argument("--state", type=Path, help="keep the fit's progress here")
 parser.add_argument("--max-passes", type=float)
 args = parser.parse_args()
 
-model = linlap.load_checkpoint(models.resnet20(), args.checkpoint).eval()
+torch.set_num_threads(1)
+model = linlap.load_checkpoint(getattr(models, args.model)(), args.checkpoint).eval()
 x, y = models.cifar_data(args.data, "train", args.limit)
+finished, stretches = threading.Event(), []
 
 
-def forward_seconds() -> float:
-    return timing.seconds_per_image(torch.no_grad()(model), x[:2048], (32, 64, 128))
+@torch.no_grad()
+def keep_timing(network: torch.nn.Module) -> None:
+    """Note the fit's CPU time in each stretch, and that of a forward pass over all the images."""
+    before = time.process_time() - time.thread_time()
+    while not finished.is_set():
+        finished.wait(30)
+        start = time.thread_time()
+        seen = sum(len(network(batch)) for batch in x[:256].split(64))
+        forward = (time.thread_time() - start) * len(x) / seen
+        now = time.process_time() - time.thread_time()
+        stretches.append((now - before, forward))
+        before = now
 
 
-forward_before = forward_seconds()
-start = time.process_time()
+timer = threading.Thread(target=keep_timing, args=(copy.deepcopy(model),), daemon=True)
+timer.start()
 posterior = linlap.fit(
     model, (x, y), "classification", n_samples=32, state=args.state, max_passes=args.max_passes
 )
-fit_seconds = time.process_time() - start
-forward_after = forward_seconds()
-if args.out:
-    posterior.save(args.out)
-forward = (forward_before + forward_after) / 2 * len(x)
+finished.set()
+timer.join()
+seconds = sum(spent for spent, _ in stretches)
+passes = sum(spent / forward for spent, forward in stretches)
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 print(posterior, *posterior.history, sep="\n")
-print(f"forward pass: {1 / forward_before:.0f} images/s before, {1 / forward_after:.0f} after")
-print(f"fit: {fit_seconds:.0f} s = {fit_seconds / forward:.1f} forward passes")
-print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
+print(f"fit: {seconds:.0f} s = {passes:.1f} forward passes, peak memory {peak:.2f} GiB")
+if args.out:
+    posterior.notes["cost"] = {"seconds": seconds, "peak": peak}
+    posterior.save(args.out)

@@ -1,0 +1,165 @@
+"""Faster rows and products for networks whose uncertain weights are all in Conv2d and Linear.
+
+Autograd still differentiates everything between those layers. `Jacobian` takes these roads only
+where they agree with the general ones.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import functional as F
+
+from linlap.autodiff.inputs import Inputs, count
+from linlap.autodiff.network import Network
+from linlap.autodiff.roads import leaves
+
+# Numbers in the rows of one layer that are formed at a time. On a CPU they are to stay in the
+# cache until they are scaled.
+_PIECE = {"cpu": 2**21, "cuda": 2**28}
+
+
+class Layerwise:
+    """Raises NotImplementedError if an uncertain weight is used in any other way."""
+
+    def __init__(self, network: Network, example: Inputs) -> None:
+        self._network = network
+        uncertain = {id(network.module.get_parameter(name)): name for name in network.weights}
+        # For each layer, the network's names for its uncertain "weight" and "bias".
+        self._names: dict[Any, dict[str, str]] = {}
+        for layer in filter(_is_plain, network.module.modules()):
+            own = layer.named_parameters(recurse=False)
+            if names := {role: uncertain[id(x)] for role, x in own if id(x) in uncertain}:
+                self._names[layer] = names
+        self._gains = {fold.convolution: fold.scale for fold in network.folds}
+
+        def detached(layer: Any, x: Tensor) -> Tensor:
+            bias = None if layer.bias is None else layer.bias.detach()
+            return _affine(layer, x, layer.weight.detach(), bias)
+
+        with self._running(detached):
+            if network(example, leaves(network.weights)).requires_grad:
+                raise NotImplementedError("Some weights are used outside Conv2d and Linear.")
+
+    @contextmanager
+    def _running(self, forward: Callable[[Any, Tensor], Tensor]) -> Iterator[None]:
+        try:
+            for layer in self._names:
+                layer.forward = partial(forward, layer)
+            yield
+        finally:
+            for layer in self._names:
+                vars(layer).pop("forward", None)
+
+    def _gained(self, layer: Any, values: Tensor, axis: int) -> Tensor:
+        """Multiply the output channels, on `axis`, by the BatchNorm that is folded into a layer."""
+        gain = self._gains.get(layer)
+        return values if gain is None else values * gain.view(-1, *[1] * (values.ndim - axis - 1))
+
+    def apply(self, inputs: Inputs, vectors: Tensor) -> Tensor:
+        """Return J v. Each layer's output is computed once, and its tangent for each vector."""
+        network, kept, products = self._network, [], []
+
+        def keep(layer: Any, x: Tensor) -> Tensor:
+            kept.append(_affine(layer, x, layer.weight, layer.bias))
+            return kept[-1].clone()
+
+        def push(change: dict[str, Tensor], known: Any, layer: Any, x: Tensor) -> Tensor:
+            x, upstream = forward_ad.unpack_dual(x)
+            own = {
+                role: self._gained(layer, change[n], 0) for role, n in self._names[layer].items()
+            }
+            weight = own["weight"] if "weight" in own else torch.zeros_like(layer.weight)
+            tangent = _affine(layer, x, weight, own.get("bias"))
+            if upstream is not None:
+                tangent += _affine(layer, upstream, layer.weight, None)
+            return forward_ad.make_dual(next(known).clone(), tangent)
+
+        with self._running(keep):
+            network(inputs, network.weights)
+        for vector in vectors:
+            pushing = partial(push, network.unflatten(vector), iter(kept))
+            with forward_ad.dual_level(), self._running(pushing):
+                products.append(forward_ad.unpack_dual(network(inputs, network.weights)).tangent)
+        return torch.stack(products)  # type: ignore[arg-type]
+
+    def write_rows(self, inputs: Inputs, cotangents: Tensor, scale: Tensor, out: Tensor) -> None:
+        """Fill `out` with u_n' J(x_n) * scale, from one backward pass for the whole batch."""
+        network, total = self._network, count(inputs)
+        calls, edges = [], []
+        zero = cotangents.new_zeros((), requires_grad=True)
+
+        def note(layer: Any, x: Tensor) -> Tensor:
+            output = _affine(layer, x, layer.weight, layer.bias)
+            output = output if output.requires_grad else output + zero
+            calls.append((layer, x.detach()))
+            edges.append(get_gradient_edge(output))  # the output itself may be changed in place
+            return output
+
+        with self._running(note):
+            outputs = network(inputs, network.weights)
+        gradients = torch.autograd.grad(
+            outputs, edges, cotangents.view_as(outputs), allow_unused=True
+        )
+
+        terms: dict[str, list[Callable[[slice], Tensor]]] = defaultdict(list)
+        for (layer, x), gradient in zip(calls, gradients, strict=True):
+            if gradient is not None:
+                pair = (_by_example(layer, t, total) for t in (x, self._gained(layer, gradient, 1)))
+                term = partial(_gradients, layer, *pair)
+                for role, name in self._names[layer].items():
+                    terms[name].append(partial(term, role))
+        scales = network.unflatten(scale)
+        for name, slot in network.unflatten(out).items():
+            step = max(1, _PIECE.get(out.device.type, 2**21) // slot[0].numel())
+            for part in (slice(start, start + step) for start in range(0, total, step)):
+                found = [term(part).view(slot[part].shape) for term in terms[name]]
+                rows = sum(found[1:], found[0]) if found else torch.zeros_like(slot[part])
+                torch.mul(rows, scales[name], out=slot[part])
+
+
+def _is_plain(layer: Any) -> bool:
+    if type(layer) is nn.Conv2d:
+        ordinary = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+    else:
+        ordinary = type(layer) is nn.Linear
+    return ordinary and "forward" not in vars(layer)
+
+
+def _affine(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if isinstance(layer, nn.Linear):
+        return F.linear(x, weight, bias)
+    return F.conv2d(x, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+
+
+def _by_example(layer: Any, values: Tensor, total: int) -> Tensor:
+    """Return (examples, positions, features) for a Linear, and a Conv2d's images as they are."""
+    return values.reshape(total, -1, values.shape[-1]) if isinstance(layer, nn.Linear) else values
+
+
+def _gradients(layer: Any, x: Tensor, gradient: Tensor, role: str, part: slice) -> Tensor:
+    """Return some examples' gradients of a weight or bias, from the layer's inputs and theirs."""
+    x, gradient = x[part], gradient[part]
+    if isinstance(layer, nn.Linear):
+        return gradient.sum(1) if role == "bias" else gradient.mT @ x
+    if role == "bias":
+        return gradient.sum((2, 3))
+    geometry = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
+    if layer.groups == 1 and gradient.shape[2:].numel() <= layer.out_channels:
+        return gradient.flatten(2) @ F.unfold(x, layer.kernel_size, **geometry).mT
+    # The examples become groups of one image's channels.
+    shape = (len(x) * layer.out_channels, *layer.weight.shape[1:])
+    return nn.grad.conv2d_weight(
+        _stacked(x), shape, _stacked(gradient), groups=len(x) * layer.groups, **geometry
+    )
+
+
+def _stacked(images: Tensor) -> Tensor:
+    """Return (1, examples * channels, height, width), with the channels last in memory."""
+    return images.permute(2, 3, 0, 1).reshape(1, *images.shape[2:], -1).permute(0, 3, 1, 2)
