@@ -2,6 +2,7 @@
 
 from linlap import gp, kernels, likelihoods, metrics, models, shifts
 from linlap.checkpoints import load_checkpoint
+from linlap.laplace.estimation import estimate
 from linlap.laplace.evaluation import evaluate
 from linlap.laplace.fitting import fit
 from linlap.laplace.posterior import Posterior, load
@@ -12,6 +13,7 @@ __all__ = [
     "ConvergenceWarning",
     "Posterior",
     "Prediction",
+    "estimate",
     "evaluate",
     "fit",
     "gp",

@@ -16,11 +16,19 @@ KAPPAS = (2, 3, 4, 5)
 _GROUPS = 4000  # wanted for each kappa; the anchors are regrouped up to 20 times to reach it
 
 
-def dyadic(table: Tensor, kappa: int) -> tuple[float, float]:
+def dyadic(table: Tensor, kappa: int, baseline: Tensor | None = None) -> tuple[float, float]:
     """Return the score and its standard error, from log-likelihoods (anchors, views, draws).
 
-    The repeats of an anchor take different views of it until those run out.
+    With another method's table as `baseline`, return the lead over it on the same groups.
     """
+    scores = _by_group(table, kappa) - (0 if baseline is None else _by_group(baseline, kappa))
+    # Regrouping reuses the anchors, so only the disjoint groups count towards the error.
+    spread = float(scores.std(correction=0))
+    return float(scores.mean()), spread / math.sqrt(max(1, len(table) // kappa - 1))
+
+
+def _by_group(table: Tensor, kappa: int) -> Tensor:
+    """The repeats of an anchor take different views of it until those run out."""
     anchors, views, draws = table.shape
     generator = seeding.generator("dyadic", kappa)
     disjoint = anchors // kappa
@@ -34,9 +42,7 @@ def dyadic(table: Tensor, kappa: int) -> tuple[float, float]:
         # Clamped, since an unpicked anchor's -inf times zero would be NaN.
         totals = torch.einsum("gav,gavd->gd", counts.to(table), table[groups].clamp_(min=-1e30))
         scores.append(totals.logsumexp(1) - math.log(draws))
-    pooled = torch.cat(scores).double()
-    # Regrouping reuses the anchors, so only the disjoint groups count towards the error.
-    return float(pooled.mean()), float(pooled.std(correction=0)) / math.sqrt(max(1, disjoint - 1))
+    return torch.cat(scores).double()
 
 
 def unshared(table: Tensor) -> Tensor:

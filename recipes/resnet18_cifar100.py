@@ -14,10 +14,11 @@ from pathlib import Path
 import timm
 import torch
 from torch import nn
-from train_cifar import add_training_options, train
 
 import linlap
 from linlap import models
+
+from train_cifar import add_training_options, train
 
 parser = argparse.ArgumentParser(description=__doc__)
 add_training_options(parser, epochs=3)

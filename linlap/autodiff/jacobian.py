@@ -50,6 +50,7 @@ class Jacobian:
         # The number of (example, weight vector) pairs in one call.
         self.capacity = max(1, working // self.example_bytes)
 
+        self._differences_checked = False
         self._cotangent = seeding.normal((1, *outputs.shape), outputs, "check")
         try:
             self._gradient = self._transpose_by_autograd(self._example, self._cotangent)[0]
@@ -119,18 +120,30 @@ class Jacobian:
         )
 
     def difference(self, inputs: Inputs, vectors: Tensor) -> Tensor:
-        """Approximate J v by a finite difference, which takes one forward pass for each vector."""
-        network, weights = self.network, self.network.weights
-        trained = torch.cat([value.flatten() for value in weights.values()])
+        """Approximate J v by finite differences, which the first call checks against J v."""
+        if not self._differences_checked:
+            exact = self.apply(self._example, vectors[:4])
+            error = (self._difference(self._example, vectors[:4]) - exact).norm() / (
+                exact.norm() + 1e-30
+            )
+            if not error <= 0.1:
+                raise ValueError(
+                    f"Finite differences are {float(error):.0%} off for this model. Predict "
+                    "without the approximation or, on a GPU, turn TF32 off."
+                )
+            self._differences_checked = True
+        return self._difference(inputs, vectors)
+
+    def _difference(self, inputs: Inputs, vectors: Tensor) -> Tensor:
+        trained = torch.cat([value.flatten() for value in self.network.weights.values()])
         steps = _DIFFERENCE * trained.norm() / vectors.norm(dim=1).clamp(min=1e-30)
-        # The same layout as the moved weights, so that most of the rounding cancels.
-        centre = self.outputs(inputs, network.unflatten(trained))
-        return torch.stack(
-            [
-                (self.outputs(inputs, network.unflatten(trained + step * vector)) - centre) / step
-                for step, vector in zip(steps, vectors, strict=True)
-            ]
-        )
+
+        def moved(offset: Tensor | float) -> Tensor:
+            return self.outputs(inputs, self.network.unflatten(trained + offset))
+
+        centre = moved(0.0)
+        pairs = zip(steps, vectors, strict=True)
+        return torch.stack([(moved(step * vector) - centre) / step for step, vector in pairs])
 
     def apply_for_transpose(
         self, inputs: Inputs, vector: Tensor

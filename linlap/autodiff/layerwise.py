@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_weight
 
 from linlap.autodiff.inputs import Inputs, count
 from linlap.autodiff.network import Network
@@ -87,7 +88,7 @@ class Layerwise:
             pushing = partial(push, network.unflatten(vector), iter(kept))
             with forward_ad.dual_level(), self._running(pushing):
                 products.append(forward_ad.unpack_dual(network(inputs, network.weights)).tangent)
-        return torch.stack(products)  # type: ignore[arg-type]
+        return torch.stack(products)
 
     def write_rows(self, inputs: Inputs, cotangents: Tensor, scale: Tensor, out: Tensor) -> None:
         """Fill `out` with u_n' J(x_n) * scale, from one backward pass for the whole batch."""
@@ -111,10 +112,11 @@ class Layerwise:
         terms: dict[str, list[Callable[[slice], Tensor]]] = defaultdict(list)
         for (layer, x), gradient in zip(calls, gradients, strict=True):
             if gradient is not None:
-                pair = (_by_example(layer, t, total) for t in (x, self._gained(layer, gradient, 1)))
-                term = partial(_gradients, layer, *pair)
+                sides = _by_example(layer, x, total), _by_example(layer, gradient, total)
                 for role, name in self._names[layer].items():
-                    terms[name].append(partial(term, role))
+                    terms[name].append(
+                        partial(_gradients, layer, role, sides[0], self._gained(layer, sides[1], 1))
+                    )
         scales = network.unflatten(scale)
         for name, slot in network.unflatten(out).items():
             step = max(1, _PIECE.get(out.device.type, 2**21) // slot[0].numel())
@@ -143,7 +145,7 @@ def _by_example(layer: Any, values: Tensor, total: int) -> Tensor:
     return values.reshape(total, -1, values.shape[-1]) if isinstance(layer, nn.Linear) else values
 
 
-def _gradients(layer: Any, x: Tensor, gradient: Tensor, role: str, part: slice) -> Tensor:
+def _gradients(layer: Any, role: str, x: Tensor, gradient: Tensor, part: slice) -> Tensor:
     """Return some examples' gradients of a weight or bias, from the layer's inputs and theirs."""
     x, gradient = x[part], gradient[part]
     if isinstance(layer, nn.Linear):
@@ -155,7 +157,7 @@ def _gradients(layer: Any, x: Tensor, gradient: Tensor, role: str, part: slice) 
         return gradient.flatten(2) @ F.unfold(x, layer.kernel_size, **geometry).mT
     # The examples become groups of one image's channels.
     shape = (len(x) * layer.out_channels, *layer.weight.shape[1:])
-    return nn.grad.conv2d_weight(
+    return conv2d_weight(
         _stacked(x), shape, _stacked(gradient), groups=len(x) * layer.groups, **geometry
     )
 

@@ -24,6 +24,7 @@ from linlap.cli.options import (
     Quiet,
     Samples,
     Sheet,
+    Tolerance,
     check_output,
     leads,
     option,
@@ -88,8 +89,11 @@ def fit(
     per_layer: Annotated[bool, option("Tune a precision for each layer.", "--per-layer")] = False,
     samples: Samples = 32,
     solver: Annotated[str, option("auto, dual, sgd, cg or exact.")] = "auto",
+    tolerance: Tolerance = None,
     max_passes: MaxPasses = None,
     max_minutes: MaxMinutes = None,
+    max_memory_gib: Annotated[float | None, option("Use no more memory than this.")] = None,
+    dry_run: Annotated[bool, option("Only estimate the time and memory.", "--dry-run")] = False,
     state: Annotated[Path | None, option("Keep progress here; run again to resume.")] = None,
     seed: int = 0,
     device: Device = "cpu",
@@ -119,15 +123,25 @@ def fit(
             f"{len(examples):,} examples; {examples.preparation or 'arrays as they are'}",
             file=sys.stderr,
         )
+    job: dict[str, Any] = {
+        "weights": "last_layer" if weights == ["last_layer"] else weights or None,
+        "prior": prior,
+        "prior_precision": "per_layer" if per_layer else prior_precision,
+        "n_samples": samples,
+        "solver": solver,
+        "tolerance": tolerance,
+        "max_memory_gib": max_memory_gib,
+    }
+    if dry_run:
+        if leads():
+            found = linlap.estimate(network, examples, likelihood, **job)
+            print(json.dumps(asdict(found), indent=2) if as_json else found)
+        return
     posterior = linlap.fit(
         network,
         examples,
         likelihood,
-        weights="last_layer" if weights == ["last_layer"] else weights or None,
-        prior=prior,
-        prior_precision="per_layer" if per_layer else prior_precision,
-        n_samples=samples,
-        solver=solver,
+        **job,
         max_passes=max_passes,
         max_minutes=max_minutes,
         state=state,
@@ -188,6 +202,7 @@ def predict(
     checkpoint: Checkpoint = None,
     out: Sheet = None,
     all_classes: Annotated[bool, option("Add every class's probability.", "--all-classes")] = False,
+    approximate: Annotated[bool, option("Faster, by differences.", "--approximate")] = False,
     limit: Limit = None,
     device: Device = "cpu",
     quiet: Quiet = False,
@@ -201,7 +216,9 @@ def predict(
     examples = open_data(data, labelled=False).limited(limit)
     with writing(out) as file:
         write_predictions(
-            lambda rows: loaded.predict(examples.inputs(rows.start, rows.stop)),
+            lambda rows: loaded.predict(
+                examples.inputs(rows.start, rows.stop), approximate=approximate
+            ),
             examples.names,
             file,
             not quiet,

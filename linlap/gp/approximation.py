@@ -89,7 +89,8 @@ def _largest(scores: Tensor, count: int) -> Tensor:
 
 def conditioning_sets(kernel: Kernel, x: Tensor, own: Tensor, count: int) -> Tensor:
     """Return each of the rows `own` after its nearest earlier rows, (own, count + 1)."""
-    x = x.double() if rounding_error(kernel, x) == math.inf else x
+    if x.dtype != torch.float64 and rounding_error(kernel, x) == math.inf:
+        x = x.double()
     spreads = diagonal(kernel, x).sqrt()
     return torch.cat([nearest(kernel, x[own], x, spreads, count, own), own[:, None]], dim=1)
 

@@ -196,7 +196,7 @@ class Posterior:
     def _warn_if_unconverged(self, budget: Budget) -> None:
         solution = self._solution
         if solution.shortfall is not None:
-            warn_unconverged(solution.shortfall, budget, solution.error, solution.tolerance)
+            warn_unconverged(solution.shortfall, budget, solution.error, solution.tolerance, 2)
 
     def save(self, path: str | Path) -> None:
         """Write one safetensors file, which holds the training data too."""

@@ -82,13 +82,11 @@ def fit_in_memory(data: TrainingSet, solver: str, n_samples: int, allowed: float
         )
 
 
-def settle(
-    data: TrainingSet, solver: str, n_samples: int, allowed: float, batches: int | None = None
-) -> str:
+def settle(data: TrainingSet, solver: str, n_samples: int, allowed: float) -> str:
     """Survey the data, and return the solver to use, with the blocks sized for it."""
     allowed = min(allowed, available_memory(data.jacobian.network.device))
     fit_in_memory(data, "dual" if solver == "auto" else solver, n_samples, allowed)  # fail early
-    data.survey(batches)
+    data.survey()
     solver = choose(data, n_samples, allowed) if solver == "auto" else solver
     fit_in_memory(data, solver, n_samples, allowed)
     return solver

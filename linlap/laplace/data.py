@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.utils import data as torch_data
 
@@ -46,6 +46,18 @@ def split_batch(batch: Any, model: nn.Module) -> Pair:
         f"Found no targets in a batch of type {type(batch).__name__}. A batch is (inputs, targets, "
         f"...), or a dict with one of the keys {_TARGET_KEYS}."
     )
+
+
+def pack(pair: Pair) -> bytes:
+    """Return a batch's tensors as bytes, without the structure around them."""
+    return save(
+        {str(i): x.detach().cpu().contiguous().clone() for i, x in enumerate(tensors(pair))}
+    )
+
+
+def unpack(data: bytes, structure: Pair) -> Pair:
+    leaves = load(data)
+    return with_tensors(structure, (leaves[str(i)] for i in range(len(leaves))))
 
 
 class Source(ABC):
@@ -132,11 +144,7 @@ class StreamSource(Source):
         for batch in batches:
             pair = split_batch(batch, model)
             if count(pair):
-                leaves = {
-                    str(i): x.detach().cpu().contiguous().clone()
-                    for i, x in enumerate(tensors(pair))
-                }
-                save_file(leaves, self._file(len(self._spooled)))
+                self._file(len(self._spooled)).write_bytes(pack(pair))
                 self._spooled.append((map_tensors(lambda _: torch.empty(0), pair), count(pair)))
         self.n_examples = sum(size for _, size in self._spooled)
 
@@ -152,9 +160,8 @@ class StreamSource(Source):
 
     def read(self, order: Iterable[int]) -> Iterator[Pair]:
         for index in order:
-            leaves = load_file(self._file(self._files[index]))
-            structure = self._spooled[self._files[index]][0]
-            pair = with_tensors(structure, (leaves[str(i)] for i in range(len(leaves))))
+            number = self._files[index]
+            pair = unpack(self._file(number).read_bytes(), self._spooled[number][0])
             yield take(pair, self._members[index])
 
 

@@ -67,12 +67,12 @@ class Tuning:
         problem: LinearisedProblem,
         solver: Solver,
         tolerance: float,
-        hyper: Hyperparameters | None = None,
+        hyper: Hyperparameters,
         mode: Iteration | None = None,
     ) -> None:
         self.problem, self.solver, self.tolerance, self.hyper = problem, solver, tolerance, hyper
-        self._parts: list[Iteration] = [solver] if mode is None else [solver, mode]
-        self._tuned = hyper is not None and hyper.tuned
+        self.parts: list[Iteration] = [solver] if mode is None else [solver, mode]
+        self._tuned = hyper.tuned
         self._needed = max(tolerance, _ROUGH) if self._tuned else tolerance
         self._secants = [Secant(_USUAL_GAIN), Secant(1.0)]
         self._blur = 0.0  # the mode's error in the last round, which blurs that round's gap
@@ -82,7 +82,7 @@ class Tuning:
 
     @property
     def error(self) -> float:
-        return max(part.error for part in self._parts)
+        return max(part.error for part in self.parts)
 
     @property
     def _settled(self) -> bool:
@@ -91,10 +91,10 @@ class Tuning:
 
     def run(self, budget: Budget, after_step: Callable[[], None]) -> str | None:
         """Work until converged, or else return the reason for stopping short."""
-        costs = dict.fromkeys(self._parts, 1.0)
+        costs = dict.fromkeys(self.parts, 1.0)
         watch = StallWatch()
         while not self.converged:
-            part = next((part for part in self._parts if not self._ready(part)), None)
+            part = next((part for part in self.parts if not self._ready(part)), None)
             if part is None:
                 if not self._update(budget):
                     return OUT_OF_BUDGET
@@ -133,10 +133,9 @@ class Tuning:
         return f"round {len(self.history) + 1}{error}"
 
     def _mode(self) -> Tensor | None:
-        return self._parts[-1].solution()[-1] if self._tuned else None
+        return self.parts[-1].solution()[-1] if self._tuned else None
 
     def record(self, budget: Budget) -> Round:
-        assert self.hyper is not None
         shares, standard_error = self.solver.determined()
         mode = self._mode()
         return Round(
@@ -152,7 +151,7 @@ class Tuning:
     def _update(self, budget: Budget) -> bool:
         """Settle or move the hyper-parameters. Return False if they must move and time is up."""
         hyper = self.hyper
-        if hyper is None or not self._tuned:
+        if not self._tuned:
             self.converged = True
             return True
         gaps, weights = self._gaps(hyper)
@@ -173,7 +172,7 @@ class Tuning:
         last = self._secants[0].last
         # Going back over most of the last step means that the solves were too rough to steer by.
         overshot = bool(last) and weights[0] @ ((steps[0] + 0.6 * last[0]) * last[0]) < 0
-        self._blur = self._parts[-1].error / self._parts[-1].LENIENCY
+        self._blur = self.parts[-1].error / self.parts[-1].LENIENCY
         wanted = max(1.5 * self.tolerance, min(self._needed, self._distance / 2))
         self._needed = self._needed / 2 if overshot else min(self._needed, wanted)
         for secant, step, gap in zip(self._secants, steps, gaps, strict=True):
@@ -181,7 +180,7 @@ class Tuning:
         hyper.move(*steps)
         before = self.problem.scale
         apply(hyper, self.problem)
-        for part in self._parts:
+        for part in self.parts:
             part.retune(self.problem.scale / before)
         return True
 
@@ -203,9 +202,8 @@ class Tuning:
         return [precision_gap, noise_gap], [(gamma + norm) / (gamma + norm).sum(), even]
 
     def state(self) -> dict[str, Any]:
-        assert self.hyper is not None
         return {
-            "parts": [part.state() for part in self._parts],
+            "parts": [part.state() for part in self.parts],
             "secants": [vars(secant) for secant in self._secants],
             "hyper": [self.hyper.precision, self.hyper.noise, self.problem.logit_variance],
             "progress": [self._needed, self._distance, self._blur],
@@ -213,10 +211,9 @@ class Tuning:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        assert self.hyper is not None
         self.hyper.precision, self.hyper.noise, self.problem.logit_variance = state["hyper"]
         apply(self.hyper, self.problem)
-        for part, saved in zip(self._parts, state["parts"], strict=True):
+        for part, saved in zip(self.parts, state["parts"], strict=True):
             part.restore(saved)
         for secant, saved in zip(self._secants, state["secants"], strict=True):
             vars(secant).update(saved)

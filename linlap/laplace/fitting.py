@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,20 +13,13 @@ from torch import Tensor, nn
 from linlap import storage, team
 from linlap.autodiff.modes import isolated
 from linlap.autodiff.network import Network
-from linlap.laplace import cost, evidence, sampling
-from linlap.laplace.evidence import Tuning
+from linlap.laplace import cost, sampling
 from linlap.laplace.posterior import Posterior, Provenance
 from linlap.laplace.prior import Hyperparameters, Precision, check_precision
-from linlap.laplace.problem import LinearisedProblem
 from linlap.laplace.resuming import StateFile
-from linlap.laplace.training_set import TrainingSet
 from linlap.likelihoods import Gaussian, Heteroscedastic, Likelihood, names
-from linlap.likelihoods.discrete import Discrete
 from linlap.solvers.budget import Budget
-from linlap.solvers.convergence import check_choice, check_limits
-from linlap.solvers.exact import ExactSolver
-from linlap.solvers.interface import Iteration
-from linlap.solvers.mode import ConjugateMode, DualMode
+from linlap.solvers.convergence import check_choice, check_limits, warn_unconverged
 
 
 def fit(
@@ -119,12 +113,18 @@ def fit(
                 job["operator"] = f"{float(examples.squared_residual):.4e}"
             state_file = StateFile(state_path, job, network.device)
         hyper = Hyperparameters(examples, prior, prior_precision, provenance.seed)
-        tuning = _prepare_tuning(examples, hyper, provenance, n_samples)
+        tuning = sampling.prepare_tuning(
+            examples, hyper, solver, provenance.tolerance, n_samples, provenance.seed
+        )
         if state_file is not None:
             state_file.resume(tuning, budget)
-        samples = sampling.draw(
-            tuning, budget, lambda: state_file.save(tuning, budget) if state_file else None
-        )
+        with closing(budget):
+            reason = tuning.run(
+                budget, lambda: state_file.save(tuning, budget) if state_file else None
+            )
+        samples = sampling.collect(tuning.solver, tuning.problem)
+        if reason is not None:
+            warn_unconverged(reason, budget, tuning.error, tuning.tolerance)
         history = [*tuning.history, tuning.record(budget)]
 
     likelihood = examples.likelihood
@@ -135,24 +135,6 @@ def fit(
     return Posterior(
         network, likelihood, samples, hyper.scale(), history, tuning.converged, provenance
     )
-
-
-def _prepare_tuning(
-    examples: TrainingSet, hyper: Hyperparameters, provenance: Provenance, n_samples: int
-) -> Tuning:
-    discrete = isinstance(examples.likelihood, Discrete)
-    # A continuous likelihood's mode solves the samples' own system, as one more column.
-    problem = LinearisedProblem(
-        examples, n_samples, provenance.seed, with_mode=hyper.tuned and not discrete
-    )
-    evidence.apply(hyper, problem)
-    solver = sampling.make_solver(provenance.solver, problem, provenance.tolerance)
-    mode: Iteration | None = None
-    if hyper.tuned and discrete and isinstance(solver, ExactSolver):
-        mode = ConjugateMode(problem, solver.apply_covariance)
-    elif hyper.tuned and discrete:
-        mode = DualMode(problem)
-    return Tuning(problem, solver, provenance.tolerance, hyper, mode)
 
 
 def _warn_of_degenerate_evidence(hyper: Hyperparameters, effective_dimension: float) -> None:

@@ -1,7 +1,7 @@
 """The posterior of a network: predictions, more samples, calibration and its file."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from linlap.autodiff.modes import isolated
 from linlap.autodiff.network import Network
 from linlap.laplace import checks, cost, sampling
 from linlap.laplace.data import Source
-from linlap.laplace.evidence import Round, Tuning, read_round
+from linlap.laplace.evidence import Round, read_round
 from linlap.laplace.prior import output_variance
 from linlap.laplace.problem import LinearisedProblem
 from linlap.laplace.sharing import SharedJacobian, open_shared
@@ -26,7 +26,7 @@ from linlap.likelihoods.operators import Operator
 from linlap.memory import available_memory
 from linlap.prediction import Prediction
 from linlap.solvers.budget import Budget
-from linlap.solvers.convergence import check_limits
+from linlap.solvers.convergence import check_limits, converge, warn_unconverged
 
 FORMAT_VERSION = 2  # 1 is the same without operators
 
@@ -105,14 +105,15 @@ class Posterior:
         """The prior's standard deviation of each uncertain weight, by name."""
         return self._network.unflatten(self._prior_std)
 
-    def predict(self, inputs: Inputs) -> Prediction:
+    def predict(self, inputs: Inputs, *, approximate: bool = False) -> Prediction:
         """Return f(x) + J(x) z for each sample z, for a batch of any size.
 
         If the inputs require gradients, the prediction can be differentiated in them.
+        `approximate` takes J(x) z from finite differences, in one forward pass for each sample.
         """
-        return self._linearise(inputs).adjusted(self.temperature, self.spread)
+        return self._linearise(inputs, approximate).adjusted(self.temperature, self.spread)
 
-    def _linearise(self, inputs: Inputs) -> Prediction:
+    def _linearise(self, inputs: Inputs, approximate: bool = False) -> Prediction:
         detach = not torch.is_grad_enabled()
         with isolated(self._network.device):
             inputs = self._network.prepare(inputs, detach)
@@ -120,12 +121,13 @@ class Posterior:
             if not total:
                 raise ValueError("There are no inputs to predict at: the batch is empty.")
             jacobian = self._jacobian(inputs)
+            product = jacobian.difference if approximate else jacobian.apply
             means, deviations = [], []
             for start in range(0, total, jacobian.capacity):
                 part = take(inputs, slice(start, start + jacobian.capacity))
                 means.append(jacobian.outputs(part))
                 checks.check_outputs(means[-1])
-                deviations.append(jacobian.apply(part, self._samples))
+                deviations.append(product(part, self._samples))
             return Prediction(torch.cat(means), torch.cat(deviations, dim=1), self.likelihood)
 
     def _jacobian(self, inputs: Inputs) -> Jacobian:
@@ -196,11 +198,14 @@ class Posterior:
             problem.logit_variance = output_variance(
                 examples, diagonal, problem.scale, problem.noise
             )
-            tuning = Tuning(
-                problem, sampling.make_solver(how.solver, problem, how.tolerance), how.tolerance
-            )
-            self._samples = torch.cat([self._samples, sampling.draw(tuning, budget)])
-        self.converged &= tuning.converged
+            solver = sampling.make_solver(how.solver, problem, how.tolerance)
+            with closing(budget):
+                reason = converge(solver, how.tolerance, budget)
+            samples = sampling.collect(solver, problem)
+        if reason is not None:
+            warn_unconverged(reason, budget, solver.error, how.tolerance)
+        self._samples = torch.cat([self._samples, samples])
+        self.converged &= reason is None
         return self
 
     def calibrate(

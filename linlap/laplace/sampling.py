@@ -1,27 +1,26 @@
 """From a model and data to a solver that is ready to run, and from its answers to samples."""
 
 import math
-from collections.abc import Callable
-from contextlib import closing
 from typing import Any
 
 from torch import Tensor
 
 from linlap import team
 from linlap.autodiff.network import Network
-from linlap.laplace import checks
+from linlap.laplace import checks, evidence
 from linlap.laplace.evidence import Tuning
 from linlap.laplace.measurements import Measurements
+from linlap.laplace.prior import Hyperparameters
 from linlap.laplace.problem import LinearisedProblem
 from linlap.laplace.sharing import SharedJacobian, open_shared
 from linlap.laplace.training_set import TrainingSet
 from linlap.likelihoods import Likelihood
-from linlap.solvers.budget import Budget
+from linlap.likelihoods.discrete import Discrete
 from linlap.solvers.cg import CGSolver
-from linlap.solvers.convergence import warn_unconverged
 from linlap.solvers.dual import DualSolver
 from linlap.solvers.exact import ExactSolver
-from linlap.solvers.interface import Solver
+from linlap.solvers.interface import Iteration, Solver
+from linlap.solvers.mode import ConjugateMode, DualMode
 from linlap.solvers.sgd import SGDSolver
 
 TOLERANCES = {"dual": 0.2, "sgd": 0.2, "cg": 0.2, "exact": 0.005}
@@ -59,17 +58,33 @@ def make_solver(name: str, problem: LinearisedProblem, tolerance: float) -> Solv
     return SGDSolver(problem) if name == "sgd" else ExactSolver(problem)
 
 
-def draw(tuning: Tuning, budget: Budget, after_step: Callable[[], None] = lambda: None) -> Tensor:
-    """Run the solves, warn if they stop short, and return the samples as offsets of the weights."""
-    with closing(budget):
-        reason = tuning.run(budget, after_step)
-    problem = tuning.problem
-    samples = team.current().copy(tuning.solver.solution()[: problem.n_samples] * problem.scale)
+def prepare_tuning(
+    examples: TrainingSet,
+    hyper: Hyperparameters,
+    name: str,
+    tolerance: float,
+    n_samples: int,
+    seed: int,
+) -> Tuning:
+    discrete = isinstance(examples.likelihood, Discrete)
+    # A continuous likelihood's mode solves the samples' own system, as one more column.
+    problem = LinearisedProblem(examples, n_samples, seed, with_mode=hyper.tuned and not discrete)
+    evidence.apply(hyper, problem)
+    solver = make_solver(name, problem, tolerance)
+    mode: Iteration | None = None
+    if hyper.tuned and discrete and isinstance(solver, ExactSolver):
+        mode = ConjugateMode(problem, solver.apply_covariance)
+    elif hyper.tuned and discrete:
+        mode = DualMode(problem)
+    return Tuning(problem, solver, tolerance, hyper, mode)
+
+
+def collect(solver: Solver, problem: LinearisedProblem) -> Tensor:
+    """Return the solver's samples as offsets of the weights."""
+    samples = team.current().copy(solver.solution()[: problem.n_samples] * problem.scale)
     if not samples.isfinite().all():
         raise ValueError(
             "The samples contain NaN or infinity, so some example's gradient does. Look for a "
             "square root, a norm or a logarithm taken at zero, or use the model in float64."
         )
-    if reason is not None:
-        warn_unconverged(reason, budget, tuning.error, tuning.tolerance)
     return samples

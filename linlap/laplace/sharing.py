@@ -4,13 +4,12 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from linlap import team
-from linlap.autodiff.inputs import Inputs, count, take, tensors, with_tensors
+from linlap.autodiff.inputs import Inputs, count, take
 from linlap.autodiff.jacobian import Jacobian
-from linlap.laplace.data import Pair, Source, open_source
+from linlap.laplace.data import Pair, Source, open_source, pack, unpack
 from linlap.solvers.interface import Block
 
 
@@ -30,13 +29,13 @@ class SharedSource(Source):
         sizes = members.poll(own.n_examples)
         alike = len(set(sizes)) == 1
         self._identical = alike and len(set(members.poll(_digest([self._structure])))) == 1
-        self._holders = range(members.size)
+        self._holders = range(1 if self._identical else members.size)
         if alike and not self._identical:
             # They may still be the same examples, which each process has shuffled its own way.
             own.arrange(64)
             if len(set(members.poll(_digest(own.read(range(len(own))))))) == 1:
                 self._holders = range(1)
-        self.n_examples = sizes[0] if self._identical else sum(sizes[r] for r in self._holders)
+        self.n_examples = sum(sizes[rank] for rank in self._holders)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -45,8 +44,6 @@ class SharedSource(Source):
         self._own.arrange(batch_size, shuffle)
         lengths = self._team.poll(len(self._own))
         self._places = [(rank, index) for rank in self._holders for index in range(lengths[rank])]
-        if self._identical:
-            self._places = self._places[: lengths[0]]
 
     def read(self, order: Iterable[int]) -> Iterator[Pair]:
         rank, size = self._team.rank, self._team.size
@@ -57,22 +54,15 @@ class SharedSource(Source):
         for start in range(0, len(places), size):
             # All read before any waits, so that they decode at the same time.
             readers = [reader for reader, _ in places[start : start + size]]
-            packed = [_pack(next(own)) if reader == rank else b"" for reader in readers]
+            packed = [pack(next(own)) if reader == rank else b"" for reader in readers]
             for reader, data in zip(readers, packed, strict=True):
-                leaves = load(self._team.receive(data, reader))
-                yield with_tensors(self._structure, (leaves[str(i)] for i in range(len(leaves))))
-
-
-def _pack(pair: Pair) -> bytes:
-    return save(
-        {str(i): x.detach().cpu().contiguous().clone() for i, x in enumerate(tensors(pair))}
-    )
+                yield unpack(self._team.receive(data, reader), self._structure)
 
 
 def _digest(pairs: Iterable[Pair]) -> int:
     """Return a hash of the examples that does not depend on their order."""
     examples = (take(pair, [index]) for pair in pairs for index in range(count(pair)))
-    return sum(int.from_bytes(hashlib.sha256(_pack(one)).digest()[:16]) for one in examples)
+    return sum(int.from_bytes(hashlib.sha256(pack(one)).digest()[:16]) for one in examples)
 
 
 class SharedJacobian(Jacobian):

@@ -73,6 +73,7 @@ class TrainingSet:
         self.batch_size = min(jacobian.capacity, 128, max(32, math.ceil(source.n_examples / 16)))
         source.arrange(self.batch_size)
         self.n_batches = len(source)
+        self.share = 1.0  # of the batches that are read
         self._source = source
         self._progress = progress
         self._outputs: dict[int, Tensor] = {}
@@ -124,13 +125,15 @@ class TrainingSet:
     def by_group(self, values: Tensor) -> Tensor:
         return values.reshape(-1, self.n_groups).sum(0)
 
-    def survey(self, batches: int | None = None) -> None:
-        """Check every example, and add up what the choice of solver and of a start needs.
+    def restrict(self, examples: float) -> None:
+        """From now on read only about this many examples, and scale totals up to the whole set."""
+        self.n_batches = min(len(self._source), max(4, round(examples / self.batch_size)))
+        self.share = self.n_batches / len(self._source)
 
-        With `batches`, the totals are estimated from that many.
-        """
+    def survey(self) -> None:
+        """Check every example, and add up what the choice of solver and of a start needs."""
         watch = checks.ChanceWatch(self.likelihood)
-        order, observed = seeding.permutation(self.n_batches, "survey")[:batches], []
+        order, observed = seeding.permutation(self.n_batches, "survey"), []
         for batch in self._with_bar(order, "checking"):
             observed.append(bool(self.likelihood.observed(batch.targets).all()))
             watch.add(batch.outputs, batch.targets)
@@ -144,10 +147,10 @@ class TrainingSet:
             else:
                 self.typical_rows += float((weights / 0.1).clamp(max=1).sum())
         watch.finish()
-        self.all_observed = all(observed) and len(order) == self.n_batches
-        self.typical_rows *= self.n_batches / len(order)
+        self.all_observed = all(observed)
+        self.typical_rows /= self.share
         for total in (self.curvature, self.squared_residual, self.squared_response):
-            total *= self.n_batches / len(order)
+            total /= self.share
         if not self.curvature.sum() > 0:
             raise ValueError(
                 "The data says nothing about the weights: every label is ignored, or the outputs "
@@ -157,7 +160,7 @@ class TrainingSet:
     def curvature_diagonal(self, noise: Tensor, seed: int, rough: bool) -> Tensor:
         """Estimate diag(M) as the mean of (J'L e)^2; `rough` is good only for sums over layers."""
         order = seeding.permutation(self.n_batches, "diagonal")[: 16 if rough else None]
-        probes = 1 if rough else math.ceil(_PROBES / self.n_batches)
+        probes = 1 if rough else math.ceil(_PROBES / len(self._source))
         network = self.jacobian.network
         at_once = max(1, min(32, 2**25 // network.size))
         total: Any = 0
@@ -170,7 +173,7 @@ class TrainingSet:
                 )
                 cotangents = batch.curvature.apply(draws.sign() / noise.sqrt())
                 total = total + self.jacobian.transpose(batch.inputs, cotangents).square_().sum(0)
-        return total * (self.n_batches / len(order) / probes)
+        return total * (len(self._source) / len(order) / probes)
 
     def digest(self) -> str:
         """Return a hash of all the examples."""

@@ -39,14 +39,17 @@ def converge(solver: Iteration, tolerance: float, budget: Budget) -> str | None:
     return None
 
 
-def warn_unconverged(reason: str, budget: Budget, error: float, tolerance: float) -> None:
+def warn_unconverged(
+    reason: str, budget: Budget, error: float, tolerance: float, depth: int = 1
+) -> None:
+    """Warn at the user's line, which is `depth` calls above the caller."""
     where = f"at error {error:.2g}" if error < math.inf else "during a pass"
     warnings.warn(
         f"The fit did not converge: {reason} after {budget.passes:.1f} passes, {where} "
         f"(tolerance {tolerance:g}). The posterior is usable, but less accurate. Raise "
         "max_passes, max_minutes or tolerance, or try another solver.",
         ConvergenceWarning,
-        stacklevel=4,
+        stacklevel=2 + depth,
     )
 
 

@@ -1,21 +1,24 @@
-"""The time for each training image visited: the dual solver against vmap(jvp) + vmap(vjp).
+"""The hot path on a ResNet-20: prediction, the curvature product, and the dual solver's rows.
 
     python recipes/benchmarks/fast_path.py --data data/cifar100
 
-Both update 32 samples of a ResNet-20. Times are the process's CPU time.
+Times are the process's CPU time, at the best batch size. It needs the `bench` extra.
 """
 
 import argparse
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
+from curvlinops import GGNLinearOperator
 from torch import Tensor
-from torch.func import functional_call, jvp, vjp, vmap
 
 import linlap
 from linlap import models
+from linlap.autodiff.jacobian import Jacobian
+from linlap.autodiff.network import Network
 
 import timing
 
@@ -27,20 +30,54 @@ args = parser.parse_args()
 
 model = linlap.load_checkpoint(models.resnet20(), args.checkpoint).eval()
 x, y = models.cifar_data(args.data, "train", args.limit)
-weights = {name: value.detach() for name, value in model.named_parameters() if value.ndim > 1}
-vectors = {name: torch.randn(8, *value.shape) for name, value in weights.items()}
+options = {"prior": "isotropic", "solver": "dual", "n_samples": 32, "progress": False}
+# Stopped at once, a fit keeps its starting precision. That gives each image as many rows as in
+# the fit on all images, and the kind of prior has no other bearing on the time.
+warnings.simplefilter("ignore", linlap.ConvergenceWarning)
+posterior = linlap.fit(model, (x, y), "classification", max_minutes=1e-6, **options)
 
 
-def products(batch: Tensor) -> None:
-    """One step of the paper's solver: J'(J z) for each sample, eight samples at a time."""
+def forward_seconds() -> float:
+    return timing.seconds_per_image(torch.no_grad()(model), x[:512], (32, 64, 128))
 
-    def outputs(values: dict[str, Tensor]) -> Tensor:
-        return functional_call(model, values, batch)
 
-    with torch.no_grad():
-        pull_back = vjp(outputs, weights)[1]
-        for _ in range(4):
-            vmap(pull_back)(vmap(lambda vector: jvp(outputs, (weights,), (vector,))[1])(vectors))
+for approximate in (False, True):
+    before = forward_seconds()
+    predict = partial(posterior.predict, approximate=approximate)
+    ratio = timing.seconds_per_image(predict, x[:86], (86,)) / ((before + forward_seconds()) / 2)
+    print(f"prediction, approximate={approximate}: {ratio / 32:.2f} forward passes a sample")
+
+network = Network(model)
+network.select(None)
+jacobian = Jacobian(network, x[:4])
+weights = [model.get_parameter(name) for name in network.weights]
+
+
+def ours(vectors: Tensor, batch: Tensor) -> Tensor:
+    """J'BJ v, as the matrix-free solvers form it. Its value does not depend on the labels."""
+    curvature = posterior.likelihood.curvature(jacobian.outputs(batch), y[: len(batch)])
+    tangents = jacobian.apply(batch, vectors)
+    return jacobian.transpose(batch, curvature.apply(curvature.transpose(tangents)))
+
+
+def theirs(vectors: Tensor, batch: Tensor) -> Tensor:
+    loss, data = torch.nn.CrossEntropyLoss(reduction="sum"), [(batch, y[: len(batch)])]
+    return (GGNLinearOperator(model, loss, weights, data, check_deterministic=False) @ vectors.T).T
+
+
+for count in (1, 8):
+    vectors = torch.randn(count, network.size)
+    expected = theirs(vectors, x[:8])
+    error = (ours(vectors, x[:8]) - expected).norm() / expected.norm()
+    own, peer = (
+        timing.seconds_per_image(partial(product, vectors), x[:64], (16, 64))
+        for product in (ours, theirs)
+    )
+    print(
+        f"curvature product, {count} vector(s), for each image and vector: "
+        f"linlap {1e3 * own / count:.1f} ms, curvlinops {1e3 * peer / count:.1f} ms"
+    )
+    print(f"  they differ by {error:.0e}")
 
 
 def sampling_seconds(passes: int) -> float:
@@ -49,13 +86,7 @@ def sampling_seconds(passes: int) -> float:
     return time.process_time() - start
 
 
-# Stopped at once, a fit keeps its starting precision. That gives each image as many rows as in
-# the fit on all images, and the kind of prior has no other bearing on the time.
-warnings.simplefilter("ignore", linlap.ConvergenceWarning)
-posterior = linlap.fit(
-    model, (x, y), "classification", prior="isotropic", solver="dual", max_minutes=1e-6
-)
 fast = (sampling_seconds(2) - sampling_seconds(1)) / len(x)  # the difference leaves out the set-up
-plain = timing.seconds_per_image(products, x[:16], (8, 16))
-print(f"for each image: dual {1e3 * fast:.1f} ms, vmap(jvp) + vmap(vjp) {1e3 * plain:.0f} ms")
-print(f"the fast path is {plain / fast:.1f} times faster")
+print(f"a pass of the dual solver for 32 samples: {1e3 * fast:.1f} ms an image")
+for name, eight in (("linlap", own), ("curvlinops", peer)):
+    print(f"  {4 * eight / fast:.1f} times faster than 32 products by {name}")

@@ -193,3 +193,11 @@ def test_demo(run, tmp_path):
     assert clean["linlap"]["accuracy"]["value"] > 0.95
     assert shifted["linlap"]["joint_ll_3"]["value"] > shifted["plain"]["joint_ll_3"]["value"]
     assert Image.open(tmp_path / "linlap-demo.png").width > 1000
+
+
+def test_a_dry_run_estimates_and_writes_nothing(run, digits):
+    command = ["fit", *MODEL, *QUICK, "--data", "data.npz", "--dry-run", "--state", "state"]
+    assert re.search(r"60 examples, 250 weights.*GiB.*the whole fit", run(*command), re.S)
+    assert json.loads(run(*command, "--json", "--solver", "dual"))["rows"] > 0
+    assert not Path("posterior.safetensors").exists() and not Path("state").exists()
+    assert "GiB" in run(*command, "--max-memory-gib", 1e-6, fails=True)

@@ -1,0 +1,82 @@
+"""The cost of a fit at ImageNet's shape: measured on stand-in images, then projected to GPUs.
+
+    python recipes/benchmarks/imagenet_cost.py --model resnet50.a1_in1k
+
+The network is the real one, with 1,000 classes at 224 pixels. The stand-ins are crops of
+scikit-learn's two photographs, labelled with the network's own guesses.
+"""
+
+import argparse
+import resource
+
+import timm
+import torch
+from sklearn.datasets import load_sample_images
+from torch.utils.flop_counter import FlopCounterMode
+from torchvision.transforms import v2
+
+import linlap
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="resnet18.a1_in1k")
+parser.add_argument("--samples", type=int, default=16)
+parser.add_argument("--images", type=int, default=16)
+args = parser.parse_args()
+
+# What the projection assumes. None of it was measured.
+IMAGES, ROWS_AN_IMAGE, SAMPLE_PASSES, MODE_PASSES = 1_281_167, 1.6, 5, 5  # rows, passes: as CIFAR's
+FLOPS, MEMORY_BYTES, LINK_BYTES = 15e12, 1.5e12, 150e9  # a second: an A100 in float32, with NVLink
+CALL = 0.02  # seconds of Python and kernel launches in a product, however small its batch
+
+torch.manual_seed(0)
+model = timm.create_model(args.model, pretrained=True).eval()
+config = timm.data.resolve_model_data_config(model)
+prepare = v2.Compose([v2.RandomResizedCrop(224), v2.Normalize(config["mean"], config["std"])])
+photos = [torch.tensor(photo).permute(2, 0, 1) / 255 for photo in load_sample_images().images]
+x = torch.stack([prepare(photos[i % 2]) for i in range(args.images)])
+with torch.no_grad(), FlopCounterMode(display=False) as counter:
+    y = model(x).argmax(1)
+forward = counter.get_total_flops() / len(x)
+
+# Repeats make the set large enough for its rows to be thinned as a real one's are.
+data = torch.utils.data.Subset(torch.utils.data.TensorDataset(x, y), [*range(len(x))] * 1000)
+found = linlap.estimate(model, data, "classification", n_samples=args.samples, solver="dual")
+row, mode = found.sample_pass_seconds / found.rows, found.mode_pass_seconds / len(data)
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+print(f"{found.n_weights:,} weights, {forward / 1e9:.1f} GFLOP a forward pass")
+print(f"a block of {found.block_rows} rows: {row * found.block_rows:.1f} s")
+print(f"the mode: {mode:.2f} s an image")
+print(f"peak memory {peak:.1f} GiB; the estimate of what the fit adds: {found.memory_gib:.1f} GiB")
+setup = found.setup_seconds / len(data)
+days = IMAGES * (setup + SAMPLE_PASSES * ROWS_AN_IMAGE * row + MODE_PASSES * mode) / 86400
+print(f"projected for {IMAGES:,} images on this CPU: {days:.0f} days")
+
+weights, samples = found.n_weights, args.samples
+block = min(1024, 2_000_000_000 // weights)
+saved = []
+with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+    model(x[:1])
+activations = sum({t.data_ptr(): t.nbytes for t in saved if t.grad_fn is not None}.values())
+batch = min(128, 2**31 // activations)
+for gpus in (1, 8):
+    shared = 4 * weights / LINK_BYTES * (gpus > 1)  # seconds to hand round one weight vector
+
+    def call(passes: float, vectors: float, gpus: int = gpus) -> float:
+        """Seconds for a batch: its arithmetic or else the overhead, and its weight vectors."""
+        arithmetic = passes * forward * batch / gpus / FLOPS
+        return max(arithmetic, CALL) + vectors * 4 * weights / MEMORY_BYTES
+
+    algebra = (2 * block + 4 * samples) * weights / FLOPS / gpus + 16 * weights / MEMORY_BYTES
+    each_row = algebra + shared * (1 + samples / block)
+    # Outputs of this size are not kept, so every pass repeats the forward pass.
+    sample_pass = call(1, 0) + call(3 * ROWS_AN_IMAGE, 0) + batch * ROWS_AN_IMAGE * each_row
+    mode_pass = call(1, 0) + call(5, 20) + 2 * shared
+    setup = 3 * call(1, 0) + call(3, 5) + 2 * shared
+    hours = [IMAGES / batch * part / 3600 for part in (setup, sample_pass, mode_pass)]
+    total = hours[0] + SAMPLE_PASSES * hours[1] + MODE_PASSES * hours[2]
+    print(
+        f"projected for {gpus} GPU(s), in hours: set-up {hours[0]:.1f}, a pass for the samples "
+        f"{hours[1]:.1f}, one for the mode {hours[2]:.1f}, the fit {total:.0f}"
+    )
+state = 4 * IMAGES * (1000 + ROWS_AN_IMAGE * samples) / 2**30
+print(f"state of all examples {state:.1f} GiB, a block {4 * block * weights / 2**30:.1f} GiB")

@@ -1,0 +1,157 @@
+"""What large jobs rely on: a memory budget, a host that never waits, small state, an estimate."""
+
+import warnings
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+import linlap
+from linlap.autodiff.network import Network
+from linlap.laplace import cost, sampling
+from linlap.laplace.prior import Hyperparameters
+from linlap.likelihoods import Categorical
+from linlap.solvers.dual import DualSolver
+
+import dense
+import trained
+
+
+class Waits(TorchFunctionMode):
+    """Notes the calls at which the host would wait for a GPU."""
+
+    NAMES = ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "cpu", "numpy")
+    NAMES += ("nonzero", "unique", "linalg_cholesky", "new_tensor")
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        masked = (
+            func.__name__ in ("__getitem__", "__setitem__")
+            and getattr(args[1], "dtype", None) is torch.bool
+        )
+        if masked or func.__name__ in self.NAMES:
+            self.seen.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("part", [0, 1], ids=["samples", "mode"])
+def test_the_host_waits_only_at_the_ends_of_a_pass(part):
+    model, train, _ = trained.digits()
+    examples = sampling.open_training_set(Network(model), train, Categorical(), None, False)
+    cost.settle(examples, "dual", 4, 2**30)
+    examples.block_rows = 32
+    hyper = Hyperparameters(examples, "g", None, 0)
+    steps = sampling.prepare_tuning(examples, hyper, "dual", 0.2, 4, 0).parts[part].advance()
+    next(steps)
+    with Waits() as during:
+        for _ in range(10):
+            next(steps)
+    with Waits() as at_the_end:
+        list(steps)
+    assert not during.seen
+    assert at_the_end.seen
+
+
+def test_a_budget_shrinks_the_blocks_and_keeps_the_answer():
+    model, train, (x, _) = trained.digits()
+    options = {"solver": "dual", "prior": "isotropic", "prior_precision": 5.0, "n_samples": 256}
+    roomy = linlap.estimate(model, train, "classification", **options)
+    limit = roomy.memory_gib - 0.6 * 8 * roomy.block_rows * roomy.n_weights / 2**30
+    tight = linlap.estimate(model, train, "classification", max_memory_gib=limit, **options)
+    assert tight.block_rows < roomy.block_rows
+    assert tight.memory_gib <= limit
+
+    posterior = trained.fit(model, train, max_memory_gib=limit, **options)
+    names = list(posterior.weight_samples)
+    covariance = dense.covariance(
+        dense.softmax_curvature(*dense.batched_jacobian(model, names, train[0])), 5.0
+    )
+    expected = dense.variance(dense.batched_jacobian(model, names, x[:50])[1], covariance)
+    assert dense.median_error(posterior.predict(x[:50]).variance, expected) < 0.1
+    with pytest.raises(MemoryError, match="n_samples"):
+        trained.fit(model, train, max_memory_gib=1e-4, **options)
+
+
+def test_state_does_not_grow_as_examples_times_classes_times_samples(tmp_path):
+    examples, classes, samples = 400, 1000, 32
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, classes)), torch.randn(examples, 3)
+    with warnings.catch_warnings(action="ignore"):
+        data = x, model(x).argmax(1)
+        trained.fit(
+            model,
+            data,
+            weights=["0"],
+            solver="dual",
+            n_samples=samples,
+            max_passes=2,
+            state=tmp_path / "state",
+        )
+    numbers = sum(value.numel() for value in load_file(tmp_path / "state").values())
+    assert examples * samples < numbers < examples * (classes + 20 * samples)
+
+
+@pytest.mark.parametrize("solver", ["auto", "dual", "sgd", "cg"])
+def test_an_estimate_describes_the_fit(solver):
+    model, train, _ = trained.blobs()
+    found = linlap.estimate(model, train, "classification", solver=solver, n_samples=4)
+    assert (found.n_examples, found.n_weights) == (96, 51)
+    assert found.solver == ("exact" if solver == "auto" else solver)
+    assert 0 < found.setup_seconds < found.total_seconds[0] < found.total_seconds[1]
+    fixed = linlap.estimate(model, train, "classification", solver=solver, prior_precision=1)
+    assert fixed.mode_pass_seconds == 0 < found.mode_pass_seconds
+    assert "mode" in str(found) and "mode" not in str(fixed)
+
+
+def test_an_estimate_reads_few_examples_and_scales_them_up(tmp_path):
+    model, (x, y), _ = trained.digits()
+    x, y, read = x.repeat(12, 1, 1, 1), y.repeat(12), set()
+
+    class Watched(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            read.add(index)
+            return super().__getitem__(index)
+
+    options = {"solver": "dual", "n_samples": 2}
+    found = linlap.estimate(model, Watched(x, y), "classification", **options)
+    assert len(read) < len(x) / 5
+    with pytest.warns(linlap.ConvergenceWarning) as caught:
+        trained.fit(model, (x, y), max_passes=1, state=tmp_path / "state", **options)
+    assert caught[0].filename == trained.__file__
+    ids = [v for v in load_file(tmp_path / "state").values() if v.dtype == torch.int64]
+    assert found.rows == pytest.approx(len(ids[0]), rel=0.15)
+
+
+def test_a_block_that_cannot_be_factorised_is_damped_until_it_can():
+    class Rounded:
+        """Two equal rows, whose Gram matrix came out slightly indefinite."""
+
+        ids, groups = torch.arange(2), torch.zeros(2).long()
+        centres, targets, noise = torch.zeros(1, 1), torch.ones(1, 2), torch.full((2,), 1e-6)
+        n_samples = 1
+
+        def row_ids(self, thinning):
+            return self.ids
+
+        def blocks(self, ids, thinning, order):
+            yield self
+
+        def gram(self):
+            return torch.tensor([[1, 1.0001], [1.0001, 1]])
+
+        def apply(self, weights):
+            return weights.expand(1, 2)
+
+        def add(self, weights, values):
+            weights += values.sum()
+
+    solver, answers = DualSolver(Rounded(), 0.0), []
+    for _ in range(6):
+        list(solver.advance())
+        answers.append(float(solver.solution()))
+    assert answers[0] == 0
+    assert answers[-1] == pytest.approx(1, abs=1e-4)

@@ -1,0 +1,87 @@
+"""Every Python example in the docs, and every recipe at a small size, runs as written."""
+
+import re
+import runpy
+import shlex
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import load_digits, load_sample_images
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = {
+    f"{page.name} {number}": code
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+}
+# A command, and something that it must print or a file that it must write.
+QUICK = {
+    "cifar100.py --data cifar --train-limit 4 --test-limit 6 --samples 2": "joint LL",
+    "regression_1d.py": "regression.png",
+    "train_cifar.py --data cifar --model resnet8 --epochs 1 --out w.safetensors": "w.safetensors",
+    "train_digits.py --epochs 1 --out w.safetensors": "w.safetensors",
+    "gp_large.py --size 1000 --samples 4": "rmse",
+    "gp_spectrum.py --size 200": "gp_spectrum.png",
+    "ct.py --size 16 --widths 4 8 --steps 100 --samples 4": "ct.png",
+    "infinite_width/phases.py --size 40 --grid 3 --depths 2 5 --out figure.png": "figure.png",
+}
+SLOW = {
+    "resnet18_cifar100.py --data cifar --limit 128 --epochs 1 --samples 2 --passes 0.05": "NLL",
+    "imagenet.py --data folders --samples 2 --workers 0 --dry-run": "the whole fit",
+    "imagenet.py --data folders --samples 2 --workers 0 --passes 0.02": "joint LL",
+    "timm_checkpoint.py --train folders/train --test folders/val --size 64 --samples 4": "NLL",
+    "text_lora.py --epochs 1 --samples 4": "NLL",
+    "infinite_width/accuracy.py": "mnist",
+    "infinite_width/variance.py --out figure.png": "figure.png",
+    "infinite_width/widths.py --widths 8 16 --steps 20 --out figure.png": "figure.png",
+    "infinite_width/distance.py --size 200 --steps 20 --out figure.png": "figure.png",
+    "infinite_width/comparison.py --sizes 100 --out figure.png": "figure.png",
+}
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    """A scratch folder with the repository's weights, and stand-ins for the data sets."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("linlap", "checkpoints"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    photos = load_sample_images().images
+    crops = np.stack([photos[i % 2][2 * i : 2 * i + 32, 3 * i : 3 * i + 32] for i in range(128)])
+    (tmp_path / "cifar").mkdir()
+    digits = load_digits()
+    for split, part in (("train", slice(1200)), ("test", slice(1200, 1700))):
+        for name in ("mnist", "cifar10"):
+            (tmp_path / "data" / name).mkdir(parents=True, exist_ok=True)
+            np.savez(f"data/{name}/{split}.npz", x=digits.images[part], y=digits.target[part])
+        np.savez(f"cifar/{split}.npz", x=crops, y=np.arange(128) % 2)
+    for index, crop in enumerate(crops[:12]):
+        folder = tmp_path / "folders" / ("train" if index < 6 else "val") / str(index % 2)
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(crop).save(folder / f"{index}.png")
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_prints_finite_results(name, clone, capsys):
+    exec(compile(EXAMPLES[name], name, "exec"), {})
+    printed = capsys.readouterr().out
+    assert re.search(r"\d", printed)
+    assert not re.search(r"\b(nan|inf)\b", printed)
+
+
+@pytest.mark.parametrize(
+    "command", [*QUICK, *(pytest.param(c, marks=pytest.mark.slow) for c in SLOW)]
+)
+def test_a_recipe_runs(command, clone, capsys, monkeypatch):
+    script, *options = shlex.split(command)
+    path = ROOT / "recipes" / script
+    monkeypatch.setattr(sys, "argv", [str(path), *options])
+    monkeypatch.syspath_prepend(path.parent)
+    if command in SLOW:
+        warnings.simplefilter("ignore")  # their fits are cut short
+    runpy.run_path(str(path), run_name="__main__")
+    expected = (QUICK | SLOW)[command]
+    assert expected in capsys.readouterr().out or Path(expected).stat().st_size
