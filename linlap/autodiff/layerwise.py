@@ -109,21 +109,23 @@ class Layerwise:
             outputs, edges, cotangents.view_as(outputs), allow_unused=True
         )
 
-        terms: dict[str, list[Callable[[slice], Tensor]]] = defaultdict(list)
+        uses = defaultdict(list)
         for (layer, x), gradient in zip(calls, gradients, strict=True):
             if gradient is not None:
-                sides = _by_example(layer, x, total), _by_example(layer, gradient, total)
+                gradient = self._gained(layer, _by_example(layer, gradient, total), 1)
                 for role, name in self._names[layer].items():
-                    terms[name].append(
-                        partial(_gradients, layer, role, sides[0], self._gained(layer, sides[1], 1))
-                    )
+                    uses[name].append((layer, role, _by_example(layer, x, total), gradient))
         scales = network.unflatten(scale)
         for name, slot in network.unflatten(out).items():
             step = max(1, _PIECE.get(out.device.type, 2**21) // slot[0].numel())
             for part in (slice(start, start + step) for start in range(0, total, step)):
-                found = [term(part).view(slot[part].shape) for term in terms[name]]
-                rows = sum(found[1:], found[0]) if found else torch.zeros_like(slot[part])
-                torch.mul(rows, scales[name], out=slot[part])
+                rows = slot[part] if uses[name] else slot[part].zero_()
+                for number, (layer, role, x, gradient) in enumerate(uses[name]):
+                    term = torch.empty_like(rows) if number else rows
+                    _write_gradients(layer, role, x[part], gradient[part], term)
+                    if number:
+                        rows += term
+                rows *= scales[name]
 
 
 def _is_plain(layer: Any) -> bool:
@@ -145,21 +147,24 @@ def _by_example(layer: Any, values: Tensor, total: int) -> Tensor:
     return values.reshape(total, -1, values.shape[-1]) if isinstance(layer, nn.Linear) else values
 
 
-def _gradients(layer: Any, role: str, x: Tensor, gradient: Tensor, part: slice) -> Tensor:
-    """Return some examples' gradients of a weight or bias, from the layer's inputs and theirs."""
-    x, gradient = x[part], gradient[part]
-    if isinstance(layer, nn.Linear):
-        return gradient.sum(1) if role == "bias" else gradient.mT @ x
+def _write_gradients(layer: Any, role: str, x: Tensor, gradient: Tensor, out: Tensor) -> None:
+    """Write each example's gradient of a weight or bias, from the layer's input and gradient."""
     if role == "bias":
-        return gradient.sum((2, 3))
+        out.copy_(gradient.sum(1 if isinstance(layer, nn.Linear) else (2, 3)))
+        return
+    if isinstance(layer, nn.Linear):
+        torch.bmm(gradient.mT, x, out=out)
+        return
     geometry = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
     if layer.groups == 1 and gradient.shape[2:].numel() <= layer.out_channels:
-        return gradient.flatten(2) @ F.unfold(x, layer.kernel_size, **geometry).mT
+        # Products with so short an inner side are several times slower on transposed operands.
+        patches = F.unfold(x, layer.kernel_size, **geometry).mT.contiguous()
+        torch.bmm(gradient.flatten(2).contiguous(), patches, out=out.view(*out.shape[:2], -1))
+        return
     # The examples become groups of one image's channels.
-    shape = (len(x) * layer.out_channels, *layer.weight.shape[1:])
-    return conv2d_weight(
-        _stacked(x), shape, _stacked(gradient), groups=len(x) * layer.groups, **geometry
-    )
+    shape, groups = (len(x) * layer.out_channels, *out.shape[2:]), len(x) * layer.groups
+    kernels = conv2d_weight(_stacked(x), shape, _stacked(gradient), groups=groups, **geometry)
+    out.copy_(kernels.view(out.shape))
 
 
 def _stacked(images: Tensor) -> Tensor:

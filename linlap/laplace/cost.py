@@ -14,7 +14,7 @@ from linlap.memory import available_memory
 _NEGLIGIBLE_FLOPS = 2e11
 # Numbers in a block of rows, past which its Gram matrix costs more than it gains.
 _BLOCK_NUMBERS = {"cpu": 25_000_000, "cuda": 2_000_000_000}
-_FEWEST_ROWS, _MOST_ROWS = 16, 1024  # every block reads all the samples, however small it is
+_TILE = 16  # the products of a block of 14 rows take twice as long as those of 16
 
 
 def memory(data: TrainingSet, solver: str, n_samples: int) -> float:
@@ -63,7 +63,7 @@ def size_blocks(data: TrainingSet, solver: str, n_samples: int, allowed: float) 
     """Set the rows in a block: the fastest number, halved until the fit needs only `allowed`."""
     network = data.jacobian.network
     numbers = _BLOCK_NUMBERS.get(network.device.type, _BLOCK_NUMBERS["cpu"])
-    data.block_rows = min(_MOST_ROWS, max(_FEWEST_ROWS, numbers // network.size))
+    data.block_rows = _TILE * min(64, max(1, numbers // network.size // _TILE))
     while data.block_rows > 1 and memory(data, solver, n_samples) > allowed:
         data.block_rows //= 2
 

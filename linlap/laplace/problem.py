@@ -95,30 +95,34 @@ class LinearisedProblem:
         limit = max(1, self.data.jacobian.capacity // 2 * members.size)
         pieces = self._pieces(ids, self._threshold(thinning), order, limit, len(buffer))
         for batch, places, columns in pieces:
-            if filled + len(places) > len(buffer):
-                yield flush()
-                filled = 0
             piece, own = buffer[filled : filled + len(places)], members.share(len(places))
             if len(places[own]):
                 self._write_rows(batch, places[own], piece[own])
             members.exchange(piece)
-            filled += len(places)
+            filled = (filled + len(places)) % len(buffer)
             pending.append(columns)
+            if not filled:
+                yield flush()
         if pending:
             yield flush()
 
     def _pieces(
         self, ids: Tensor, threshold: float, order: int, limit: int, block: int
     ) -> Iterator[tuple[Examples, Tensor, tuple[Tensor, ...]]]:
-        """Yield up to `limit` rows of one batch: their places, and a block's other fields."""
+        """Yield up to `limit` rows of one batch: their places, and a block's other fields.
+
+        The pieces fill blocks of `block` rows exactly, a size that matrix products are fast at.
+        """
         edges = torch.arange(self.n_batches + 1, device=ids.device) * _BATCH_STRIDE
         starts = torch.searchsorted(ids, edges).tolist()
-        limit = block // -(-block // limit)  # so that whole pieces fill a block
+        room = block
         for batch in self.data.read(i for i in self._order(order) if starts[i] < starts[i + 1]):
             own = ids[starts[batch.index] : starts[batch.index + 1]]
             targets = self.unit_targets(batch, self.noise.sqrt()).flatten(1)
             weights = batch.curvature.weights.flatten()
-            for piece in own.tensor_split(-(-len(own) // limit)):
+            while wanted := min(len(own), room):
+                size = -(-wanted // -(-wanted // limit))  # in equal parts
+                piece, own, room = own[:size], own[size:], room - size or block
                 places = piece % _BATCH_STRIDE
                 groups = places % len(self.noise)
                 # A row kept with probability p counts 1 / p times, as if it had less noise.
