@@ -20,7 +20,7 @@ _CHUNK = 2**20  # numbers in the draws that exist at one time
 
 
 @lru_cache(maxsize=8)
-def _mixing(n_samples: int) -> Tensor:
+def _mixing(n_samples: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return W, so that the rows of W z are Gaussian draws with exactly the covariance of z.
 
     They come in opposite pairs and have orthogonal columns, which removes the Monte Carlo error
@@ -30,7 +30,7 @@ def _mixing(n_samples: int) -> Tensor:
     with torch.inference_mode(False):
         like = torch.zeros((), dtype=torch.float64, device="cpu")
         basis = torch.linalg.qr(seeding.normal((half, n_samples), like, "recombination")).Q
-        return torch.cat([basis, -basis]) * math.sqrt(half / n_samples)
+        return (torch.cat([basis, -basis]) * math.sqrt(half / n_samples)).to(device, dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +186,7 @@ class Prediction:
     def _mixing(self) -> Tensor:
         if len(self.deviations) == 1:  # only `plain` has a single sample
             return self.deviations.new_ones(1, 1)
-        return _mixing(len(self.deviations)).to(self.deviations)
+        return _mixing(len(self.deviations), self.deviations.dtype, self.deviations.device)
 
     def _average(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Return the mean over the draws of a function of their logits, with classes last."""

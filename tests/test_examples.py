@@ -47,8 +47,7 @@ SLOW = {
 def clone(tmp_path, monkeypatch):
     """A scratch folder with the repository's weights, and stand-ins for the data sets."""
     monkeypatch.chdir(tmp_path)
-    for name in ("linlap", "checkpoints"):
-        (tmp_path / name).symlink_to(ROOT / name)
+    (tmp_path / "checkpoints").symlink_to(ROOT / "checkpoints")
     photos = load_sample_images().images
     crops = np.stack([photos[i % 2][2 * i : 2 * i + 32, 3 * i : 3 * i + 32] for i in range(128)])
     (tmp_path / "cifar").mkdir()
@@ -65,7 +64,8 @@ def clone(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_prints_finite_results(name, clone, capsys):
+def test_an_example_prints_finite_results(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     exec(compile(EXAMPLES[name], name, "exec"), {})
     printed = capsys.readouterr().out
     assert re.search(r"\d", printed)

@@ -1,6 +1,5 @@
 """The whole job on an embedded network and scikit-learn's digits."""
 
-from importlib import resources
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -13,8 +12,7 @@ from linlap.metrics import Evaluation
 
 def run_demo(figure_path: Path, progress: bool) -> tuple[linlap.Posterior, dict[str, Evaluation]]:
     train, (images, labels) = models.digits_data()
-    with resources.as_file(resources.files(models) / "digits.safetensors") as checkpoint:
-        model = linlap.load_checkpoint(models.digits_resnet(), checkpoint)
+    model = models.digits_resnet(trained=True)
     posterior = linlap.fit(
         model, train, "classification", solver="dual", n_samples=32, progress=progress
     )

@@ -17,7 +17,7 @@ from linlap.solvers.convergence import check_choice, check_limits
 
 _TRIAL_FLOPS = 2e11  # in a forward pass over the examples that are timed
 _TRIAL_SECONDS = 10.0  # for each solver, once it is warm
-# The passes that tuned fits have taken at the default tolerance: few and many.
+# Guesses at the passes of a tuned fit: few and many.
 _PASSES = {"dual": (4, 10), "sgd": (40, 160), "cg": (15, 60), "exact": (1, 1)}
 _MODE_PASSES = {"exact": (20, 100)}
 
@@ -84,8 +84,11 @@ def estimate(
         examples.restrict(min(1024, max(16, _TRIAL_FLOPS / examples.jacobian.example_flops)))
         start = _clock(network.device)
         solver = cost.settle(examples, solver, n_samples, allowed)
+        surveyed = _clock(network.device)
         hyper = Hyperparameters(examples, prior, prior_precision, seed=0)
-        setup = (_clock(network.device) - start) / examples.share
+        # Only the g-prior reads all the data for its scale.
+        scaling = (_clock(network.device) - surveyed) / (examples.share if prior == "g" else 1)
+        setup = (surveyed - start) / examples.share + scaling
 
         tolerance = tolerance or sampling.TOLERANCES[solver]
         tuning = sampling.prepare_tuning(examples, hyper, solver, tolerance, n_samples, seed=0)
@@ -125,4 +128,5 @@ def _seconds_per_pass(steps: Iterator[float], device: torch.device) -> float:
         if marks[-1][1] - marks[1][1] > _TRIAL_SECONDS:
             break
     first, last = marks[1 if len(marks) > 2 else 0], marks[-1]
-    return (last[1] - first[1]) / (last[0] - first[0])
+    # Among examples that the network is sure of, the dual solver may keep no row.
+    return (last[1] - first[1]) / (last[0] - first[0]) if last[0] > first[0] else 0.0

@@ -1,8 +1,11 @@
 """Residual networks for small images (He et al., 2016), with torchvision's parameter names."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from torch import Tensor, nn
+
+from linlap.checkpoints import load_checkpoint
 
 
 class Block(nn.Module):
@@ -68,6 +71,9 @@ def cifar_resnet18(num_classes: int = 100) -> ResNet:
     return ResNet(2, num_classes, widths=(64, 128, 256, 512))
 
 
-def digits_resnet(num_classes: int = 10) -> ResNet:
-    """Return the demo's 6-layer ResNet for grey 8 x 8 images."""
-    return ResNet(1, num_classes, widths=(12, 24), channels=1)
+def digits_resnet(num_classes: int = 10, *, trained: bool = False) -> ResNet:
+    """Return the demo's 6-layer ResNet for grey 8 x 8 images, if `trained` with its weights."""
+    model = ResNet(1, num_classes, widths=(12, 24), channels=1)
+    if trained:
+        load_checkpoint(model, Path(__file__).with_name("digits.safetensors"))
+    return model
