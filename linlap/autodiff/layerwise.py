@@ -133,7 +133,8 @@ def _is_plain(layer: Any) -> bool:
         ordinary = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
     else:
         ordinary = type(layer) is nn.Linear
-    return ordinary and "forward" not in vars(layer)
+    # Weight normalisation and pruning compute the weight from other parameters.
+    return ordinary and "forward" not in vars(layer) and "weight" in layer._parameters
 
 
 def _affine(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 
 import linlap
 from linlap import models
@@ -53,6 +54,13 @@ def tied():
     ), (4,)
 
 
+def pruned():
+    model = trained.mlp(4, 5, 3)
+    with torch.no_grad():
+        prune.random_unstructured(model[0], "weight", 0.5)
+    return model, (4,)
+
+
 def with_layer(forward, shape=(4,)):
     return lambda: (Custom(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 3)), shape)
 
@@ -62,6 +70,7 @@ CASES = {
     "convolutions": (convolutions, True, True),
     "resnet": (lambda: (models.digits_resnet(), (1, 8, 8)), True, True),
     "tied and unused": (tied, True, True),
+    "pruned": (pruned, False, False),
     "sequence": (with_layer(lambda x, a, b: b(a(x).tanh()).mean(1), (5, 4)), True, True),
     "time first": (
         with_layer(lambda x, a, b: b(a(x.transpose(0, 1)).tanh()).mean(0), (3, 4)),
