@@ -8,6 +8,7 @@ scikit-learn's two photographs, labelled with the network's own guesses.
 
 import argparse
 import resource
+import time
 
 import timm
 import torch
@@ -40,14 +41,20 @@ forward = counter.get_total_flops() / len(x)
 
 # Repeats make the set large enough for its rows to be thinned as a real one's are.
 data = torch.utils.data.Subset(torch.utils.data.TensorDataset(x, y), [*range(len(x))] * 1000)
+wall, cpu = time.perf_counter(), time.process_time()
 found = linlap.estimate(model, data, "classification", n_samples=args.samples, solver="dual")
-row, mode = found.sample_pass_seconds / found.rows, found.mode_pass_seconds / len(data)
+# From the wall clock to CPU time, in case the machine is shared.
+busy = (time.process_time() - cpu) / (time.perf_counter() - wall)
+row, mode = (
+    busy * found.sample_pass_seconds / found.rows,
+    busy * found.mode_pass_seconds / len(data),
+)
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 print(f"{found.n_weights:,} weights, {forward / 1e9:.1f} GFLOP a forward pass")
 print(f"a block of {found.block_rows} rows: {row * found.block_rows:.1f} s")
 print(f"the mode: {mode:.2f} s an image")
 print(f"peak memory {peak:.1f} GiB; the estimate of what the fit adds: {found.memory_gib:.1f} GiB")
-setup = found.setup_seconds / len(data)
+setup = busy * found.setup_seconds / len(data)
 days = IMAGES * (setup + SAMPLE_PASSES * ROWS_AN_IMAGE * row + MODE_PASSES * mode) / 86400
 print(f"projected for {IMAGES:,} images on this CPU: {days:.0f} days")
 
