@@ -220,7 +220,8 @@ class Jacobian:
                 )
             else:
                 part /= self._gradient.norm()
-        expected = float(self._gradient @ vector)
+        # Not a dot product, which in float32 is 0.3% off at 25 million weights.
+        expected = float((self._gradient * vector).sum())
         tangents = road(self._example, torch.stack([vector, -vector]))
         found = float((tangents[:1] * self._cotangent).sum())
         return abs(found - expected) <= 0.01 * math.sqrt(abs(expected))

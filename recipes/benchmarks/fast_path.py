@@ -31,8 +31,8 @@ args = parser.parse_args()
 model = linlap.load_checkpoint(models.resnet20(), args.checkpoint).eval()
 x, y = models.cifar_data(args.data, "train", args.limit)
 options = {"prior": "isotropic", "solver": "dual", "n_samples": 32, "progress": False}
-# Stopped at once, a fit keeps its starting precision. That gives each image as many rows as in
-# the fit on all images, and the kind of prior has no other bearing on the time.
+# Stopped at once, a fit keeps its starting precision. The kind of prior has no bearing on the time.
+# So few images are thinned less than the whole set, which counts against the dual solver.
 warnings.simplefilter("ignore", linlap.ConvergenceWarning)
 posterior = linlap.fit(model, (x, y), "classification", max_minutes=1e-6, **options)
 

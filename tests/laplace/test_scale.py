@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import linlap
+from linlap.autodiff.jacobian import Jacobian
 from linlap.autodiff.network import Network
 from linlap.laplace import cost, sampling
 from linlap.laplace.prior import Hyperparameters
@@ -155,3 +156,14 @@ def test_a_block_that_cannot_be_factorised_is_damped_until_it_can():
         answers.append(float(solver.solution()))
     assert answers[0] == 0
     assert answers[-1] == pytest.approx(1, abs=1e-4)
+
+
+def test_rounding_in_a_long_sum_does_not_turn_a_large_model_off_the_fast_road():
+    model = nn.Sequential(*(nn.Linear(400, 400, bias=False) for _ in range(160)))
+    for layer in model:
+        layer.weight.data *= 3**0.5
+    network = Network(model)
+    network.select(None)
+    jacobian = Jacobian(network, torch.randn(4, 400))
+    assert jacobian._is_adjoint(jacobian._apply_batched)
+    assert not jacobian._is_adjoint(lambda x, v: 1.01 * jacobian._apply_batched(x, v))
