@@ -1,4 +1,4 @@
-"""Every CIFAR-100 score in the docs, from one prediction of the test set.
+"""A ResNet-20 posterior's scores and plots, from one prediction of the whole test set.
 
     python recipes/benchmarks/cifar100_scores.py --posterior out/cifar100/posterior.safetensors
 

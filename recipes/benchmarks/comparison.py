@@ -16,13 +16,24 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from matplotlib.figure import Figure
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
 import linlap
-from linlap import Prediction, calibration, joint, metrics, models, robustness, shifts, storage
+from linlap import (
+    Prediction,
+    calibration,
+    joint,
+    metrics,
+    models,
+    plots,
+    robustness,
+    shifts,
+    storage,
+)
 from linlap.likelihoods import Categorical
 from linlap.metrics import Score
 
@@ -133,6 +144,16 @@ def lead(ours: list[Tensor], theirs: list[Tensor]) -> list[Score]:
     return [Score(gain.mean(), gain.std() / len(gain) ** 0.5), *joints]
 
 
+def draw(found: dict[str, Prediction]) -> None:
+    views = [found["views"][part] for part in torch.arange(len(found["views"])).chunk(10)]
+    result = metrics.score(found["scored"], y[:size], views)
+    figure = Figure(figsize=(9.5, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    plots.reliability(result, left)
+    plots.joint_scores(result, right, views=True)
+    figure.savefig(args.out / "cifar100.png", dpi=100)
+
+
 def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     results, costs = {}, [["", "fit, s", "peak memory, GiB", "prediction, ms an image"]]
@@ -152,6 +173,7 @@ def main() -> None:
             )
         if method == "linlap":
             results["control"] = scores(found, control=True)
+            draw(found)
         for objective in args.objectives if method in METHODS else []:
             # What posterior.calibrate does. The peers get it too.
             tuned = calibration.tune([(found["held out"], held_out[1])], objective)
