@@ -135,24 +135,35 @@ class Jacobian:
         return self._difference(inputs, vectors)
 
     def _difference(self, inputs: Inputs, vectors: Tensor) -> Tensor:
+        centre = self.outputs(inputs, self.network.weights)
+        moves = (self._moved(vector, _DIFFERENCE) for vector in vectors)
+        return torch.stack([(self.outputs(inputs, moved) - centre) / step for moved, step in moves])
+
+    def _moved(self, vector: Tensor, share: float) -> tuple[dict[str, Tensor], Tensor]:
+        """Return the weights moved along `vector` by this share of their norm, and the step."""
         trained = torch.cat([value.flatten() for value in self.network.weights.values()])
-        steps = _DIFFERENCE * trained.norm() / vectors.norm(dim=1).clamp(min=1e-30)
-
-        def moved(offset: Tensor | float) -> Tensor:
-            return self.outputs(inputs, self.network.unflatten(trained + offset))
-
-        centre = moved(0.0)
-        pairs = zip(steps, vectors, strict=True)
-        return torch.stack([(moved(step * vector) - centre) / step for step, vector in pairs])
+        step = share * trained.norm() / vector.norm().clamp(min=1e-30)
+        return self.network.unflatten(trained.addcmul_(vector, step)), step
 
     def apply_for_transpose(
-        self, inputs: Inputs, vector: Tensor
+        self, inputs: Inputs, vector: Tensor, centre: Tensor | None = None
     ) -> tuple[Tensor, Callable[[Tensor], Tensor] | None]:
-        """Return J v and, where it can share that forward pass, the function u -> J'u."""
-        if self._apply != self._apply_batched:
+        """Return J v and, where it can share that forward pass, the function u -> J'u.
+
+        Given `centre`, the outputs at the trained weights, both are approximated at half the cost
+        by one ordinary forward pass, a very short way along v.
+        """
+        if centre is not None:
+            # Short, since a ReLU that changes sides spoils the gradient more than rounding does.
+            moved, step = self._moved(vector, torch.finfo(vector.dtype).eps ** 0.7)
+            weights = leaves(moved)
+            outputs = self.outputs(inputs, weights)
+            product = (outputs - centre) / step
+        elif self._apply == self._apply_batched:
+            weights, tangent = leaves(self.network.weights), self.network.unflatten(vector)
+            outputs, product = jvp(lambda w: self.outputs(inputs, w), (weights,), (tangent,))[:2]
+        else:
             return self.apply(inputs, vector[None])[0], None
-        weights, tangent = leaves(self.network.weights), self.network.unflatten(vector)
-        outputs, product = jvp(lambda w: self.outputs(inputs, w), (weights,), (tangent,))[:2]
         return product.detach(), lambda cotangent: flat_gradient(outputs, weights, cotangent)
 
     def transpose(self, inputs: Inputs, cotangents: Tensor) -> Tensor:

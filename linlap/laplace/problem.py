@@ -1,7 +1,7 @@
 """The linearised network as the solvers' problem: G = L'J times the prior's standard deviations."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ class LinearisedProblem:
     noise: Tensor  # (groups,)
     # The prior variance of a logit. It only ever grows, so that rows are added and never dropped.
     logit_variance = 0.0
+    # The relative error allowed in `Products.logits`, within which finite differences stand in.
+    logit_slack = 0.0
 
     def __init__(
         self, data: TrainingSet, n_samples: int, seed: int, first: int = 0, with_mode: bool = False
@@ -40,6 +42,7 @@ class LinearisedProblem:
         draws = seeding.normal((n_samples, network.size), like, *self._key, "prior")
         self.centres = F.pad(draws, (0, 0, 0, 1)) if with_mode else draws
         self._ids: tuple[float, Tensor] | None = None
+        self._by_differences: bool | None = None  # None until it is tried, once in each pass
 
     @property
     def n_classes(self) -> int:
@@ -142,7 +145,23 @@ class LinearisedProblem:
         return seeding.permutation(self.n_batches, *self._key, "order", order)
 
     def batches(self, order: int) -> Iterator["Products"]:
+        self._by_differences = None if self.logit_slack else False
         return (Products(self, batch) for batch in self.data.read(self._order(order)))
+
+    def push(
+        self, batch: Examples, weights: Tensor
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor] | None]:
+        """Return `Jacobian.apply_for_transpose`, by finite differences if they are close enough."""
+        product = partial(
+            self.data.jacobian.apply_for_transpose, batch.inputs, weights * self.scale
+        )
+        if self._by_differences:
+            return product(batch.outputs)
+        exact, pull_back = product()
+        if self._by_differences is None and exact.any():
+            error = (product(batch.outputs)[0] - exact).norm() / exact.norm()
+            self._by_differences = bool(error <= self.logit_slack)
+        return exact, pull_back
 
 
 class Products:
@@ -194,8 +213,7 @@ class Products:
         return self._batch.targets.flatten()[self._labelled]
 
     def logits(self, weights: Tensor) -> Tensor:
-        jacobian, scaled = self._problem.data.jacobian, weights * self._problem.scale
-        tangent, self._pull_back = jacobian.apply_for_transpose(self._batch.inputs, scaled)
+        tangent, self._pull_back = self._problem.push(self._batch, weights)
         return self._classifier.to_classes(tangent).flatten(0, -2)[self._labelled]
 
     def pull_back(self, values: Tensor) -> Tensor:

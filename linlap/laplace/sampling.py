@@ -75,6 +75,7 @@ def prepare_tuning(
     if hyper.tuned and discrete and isinstance(solver, ExactSolver):
         mode = ConjugateMode(problem, solver.apply_covariance)
     elif hyper.tuned and discrete:
+        problem.logit_slack = tolerance / 20
         mode = DualMode(problem)
     return Tuning(problem, solver, tolerance, hyper, mode)
 

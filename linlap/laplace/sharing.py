@@ -90,15 +90,16 @@ class SharedJacobian(Jacobian):
         return members.total(local(take(inputs, own), cotangents[:, own]))
 
     def apply_for_transpose(
-        self, inputs: Inputs, vector: Tensor
+        self, inputs: Inputs, vector: Tensor, centre: Tensor | None = None
     ) -> tuple[Tensor, Callable[[Tensor], Tensor] | None]:
         members = team.current()
         if members.size == 1:
-            return super().apply_for_transpose(inputs, vector)
-        if count(inputs) < members.size or self._apply != self._apply_batched:
+            return super().apply_for_transpose(inputs, vector, centre)
+        if count(inputs) < members.size or (centre is None and self._apply != self._apply_batched):
             return self.apply(inputs, vector[None])[0], None
         own = members.share(count(inputs))
-        product, pull_back = super().apply_for_transpose(take(inputs, own), vector)
+        centre = None if centre is None else centre[own]
+        product, pull_back = super().apply_for_transpose(take(inputs, own), vector, centre)
         assert pull_back is not None
         whole = members.split(count(inputs), lambda _: product)
         return whole, lambda cotangent: members.total(pull_back(cotangent[own]))

@@ -25,6 +25,7 @@ parser.add_argument("--checkpoint", default="checkpoints/resnet20-cifar100.safet
 parser.add_argument("--limit", type=int, help="use only this many images")
 parser.add_argument("--out", type=Path, help="save the posterior here")
 parser.add_argument("--state", type=Path, help="keep the fit's progress here")
+parser.add_argument("--tolerance", type=float)
 parser.add_argument("--max-passes", type=float)
 args = parser.parse_args()
 
@@ -50,9 +51,8 @@ def keep_timing(network: torch.nn.Module) -> None:
 
 timer = threading.Thread(target=keep_timing, args=(copy.deepcopy(model),), daemon=True)
 timer.start()
-posterior = linlap.fit(
-    model, (x, y), "classification", n_samples=32, state=args.state, max_passes=args.max_passes
-)
+options = {name: vars(args)[name] for name in ("state", "tolerance", "max_passes")}
+posterior = linlap.fit(model, (x, y), "classification", n_samples=32, **options)
 finished.set()
 timer.join()
 seconds = sum(spent for spent, _ in stretches)

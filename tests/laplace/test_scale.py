@@ -48,7 +48,7 @@ def test_the_host_waits_only_at_the_ends_of_a_pass(part):
     examples.block_rows = 32
     hyper = Hyperparameters(examples, "g", None, 0)
     steps = sampling.prepare_tuning(examples, hyper, "dual", 0.2, 4, 0).parts[part].advance()
-    next(steps)
+    next(steps), next(steps)  # the mode tries finite differences as soon as it is not zero
     with Waits() as during:
         for _ in range(10):
             next(steps)
@@ -56,6 +56,37 @@ def test_the_host_waits_only_at_the_ends_of_a_pass(part):
         list(steps)
     assert not during.seen
     assert at_the_end.seen
+
+
+def mode_after_some_passes(model, train, slack):
+    examples = sampling.open_training_set(Network(model), train, Categorical(), None, False)
+    cost.settle(examples, "dual", 2, 2**30)
+    hyper = Hyperparameters(examples, "isotropic", None, 0)
+    tuning = sampling.prepare_tuning(examples, hyper, "dual", 0.2, 2, 0)
+    if slack is not None:
+        tuning.problem.logit_slack = slack
+    for _ in range(3):
+        list(tuning.parts[1].advance())
+    return tuning.parts[1].solution()
+
+
+def test_finite_differences_find_the_mode_that_exact_products_find():
+    model, train, _ = trained.digits()
+    exact = mode_after_some_passes(model, train, slack=0.0)
+    assert 0 < dense.relative_error(mode_after_some_passes(model, train, None), exact) < 0.02
+    assert torch.equal(mode_after_some_passes(model, train, slack=1e-6), exact)
+
+
+def test_a_model_that_rounds_too_much_for_finite_differences_gets_exact_products():
+    class Rounding(nn.Module):
+        def forward(self, x):
+            return (x + 1e4) - 1e4
+
+    model, train, _ = trained.blobs()
+    model = nn.Sequential(model, Rounding())
+    exact = mode_after_some_passes(model, train, slack=0.0)
+    assert torch.equal(mode_after_some_passes(model, train, None), exact)
+    assert dense.relative_error(mode_after_some_passes(model, train, slack=1e9), exact) > 0.1
 
 
 def test_a_budget_shrinks_the_blocks_and_keeps_the_answer():
