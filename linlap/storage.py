@@ -1,14 +1,16 @@
 """Files that are written whole or not at all, and read without unpickling."""
 
+import hashlib
 import json
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -84,6 +86,14 @@ def read(path: str | Path, kind: str, version: int) -> tuple[dict[str, Tensor], 
             "Copy it again or repeat the fit."
         ) from error
     return tensors, json.loads(metadata["record"])
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    """Return a hash of the tensors' bytes, by which a file knows the data that it belongs to."""
+    total = hashlib.sha256()
+    for tensor in tensors:
+        total.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return total.hexdigest()
 
 
 def pack(value: Any, tensors: dict[str, Tensor]) -> Any:

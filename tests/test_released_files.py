@@ -56,3 +56,13 @@ def test_gaussian_process_version_1(kind):
         torch.testing.assert_close(
             getattr(prediction, name), torch.tensor(expected), atol=1e-5, rtol=1e-3
         )
+
+
+def test_gaussian_process_state_version_1(tmp_path):
+    state = shutil.copy(FILES / "gaussian-process-state-1.safetensors", tmp_path)
+    x = torch.arange(40.0) / 8
+    options = {"noise_std": 0.25, "n_samples": 2, "solver": "dual", "progress": False}
+    arguments = linlap.kernels.RBF(1.0, 1.0), x, x * (x - 4)
+    resumed, fresh = (linlap.gp.fit(*arguments, state=file, **options) for file in (state, None))
+    assert resumed.passes < fresh.passes
+    torch.testing.assert_close(resumed.mean(x), fresh.mean(x), atol=1e-2, rtol=0)

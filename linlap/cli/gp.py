@@ -16,6 +16,7 @@ from linlap.cli.options import (
     Quiet,
     Samples,
     Sheet,
+    State,
     Tolerance,
     check_output,
     leads,
@@ -52,6 +53,7 @@ def fit(
     tolerance: Tolerance = None,
     max_passes: MaxPasses = None,
     max_minutes: MaxMinutes = None,
+    state: State = None,
     seed: int = 0,
     no_header: NoHeader = False,
     decimal_comma: DecimalComma = False,
@@ -60,7 +62,7 @@ def fit(
     quiet: Quiet = False,
 ) -> None:
     """Learn the kernel and the noise from a table, and save the posterior."""
-    check_output(out, table)
+    check_output(out, table, state)
     check_choice("--kernel", kernel.lower(), tuple(_KERNELS))
     data = read_table(table, [target] if target else [], not no_header, decimal_comma)
     target = data.names[data.find(target) if target else -1]
@@ -88,6 +90,7 @@ def fit(
         tolerance=tolerance,
         max_passes=max_passes,
         max_minutes=max_minutes,
+        state=state,
         seed=seed,
         distributed=True,
         progress=not quiet,

@@ -23,6 +23,7 @@ Samples = Annotated[int, option("How many posterior samples to draw.")]
 Tolerance = Annotated[float | None, option("The relative error at which the solves stop.")]
 MaxPasses = Annotated[float | None, option("Stop after this many passes.")]
 MaxMinutes = Annotated[float | None, option("Stop after this long.")]
+State = Annotated[Path | None, option("Keep progress here; run again to resume.")]
 Sheet = Annotated[Path | None, option("The CSV file; by default, standard output.")]
 
 

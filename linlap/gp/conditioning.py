@@ -1,6 +1,7 @@
 """From a prior and data to representer weights."""
 
 import math
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -97,12 +98,19 @@ def set_up(
     return problem, name, tolerance
 
 
-def solve(problem: KernelProblem, name: str, tolerance: float, budget: Budget) -> Solution:
+def solve(
+    problem: KernelProblem,
+    name: str,
+    tolerance: float,
+    budget: Budget,
+    keep: Callable[[Tensor], None] = lambda weights: None,
+) -> Solution:
+    """Solve, and hand the weights to `keep` after each step."""
     # On a hard problem the stochastic solvers would go on gaining a little for ever.
     budget.unless_limited(max(100, 20_000 / problem.n_batches) if name == "sgd" else 1000)
     solver = make_solver(name, problem)
     with closing(budget):
-        shortfall = converge(solver, tolerance, budget)
+        shortfall = converge(solver, tolerance, budget, lambda: keep(solver.solution()))
     weights = team.current().copy(solver.solution())
     if not weights.isfinite().all():
         raise ValueError(

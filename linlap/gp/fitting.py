@@ -2,11 +2,12 @@
 
 import math
 from numbers import Real
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from linlap import team
+from linlap import storage, team
 from linlap.gp import inputs
 from linlap.gp.conditioning import Settings, choose_solver
 from linlap.gp.learning import learn
@@ -17,6 +18,7 @@ from linlap.kernels.base import as_kernel
 from linlap.likelihoods import Gaussian
 from linlap.solvers.budget import Budget
 from linlap.solvers.convergence import check_choice, check_limits
+from linlap.solvers.resuming import StateFile
 
 
 def fit(
@@ -31,6 +33,7 @@ def fit(
     tolerance: float | None = None,
     max_passes: float | None = None,
     max_minutes: float | None = None,
+    state: str | Path | None = None,
     seed: int = 0,
     distributed: bool | None = None,
     progress: bool = True,
@@ -49,6 +52,7 @@ def fit(
         tolerance: The relative error at which the solve stops.
         max_passes: Stop, with a warning, after this many passes over the kernel's matrix.
         max_minutes: Stop, with a warning, after this long.
+        state: A file in which to keep progress. The same call goes on from it.
         seed: Fixes every random draw.
         distributed: Under torchrun the processes share the work, if all make this call within a
             minute. True waits for them without limit, and False has each work alone.
@@ -61,19 +65,32 @@ def fit(
         raise ValueError("noise_std must be one number. Fit outputs that differ in it one by one.")
     if prior_mean != "average" and not (isinstance(prior_mean, Real) and math.isfinite(prior_mean)):
         raise ValueError(f"prior_mean must be a number or 'average', not {prior_mean!r}.")
+    state_path = None if state is None else storage.check_writable(state)
     settings = Settings(solver, tolerance, int(n_samples), int(seed))
     budget = Budget(max_passes, max_minutes, progress)
     device = x.device if isinstance(x, torch.Tensor) else torch.device("cpu")
-    job = (kernel, level, prior_mean, settings, max_passes, max_minutes)
+    job = (kernel, level, prior_mean, settings, max_passes, max_minutes, state is None)
 
     with team.joining(lambda: job, device, distributed), inputs.computing(device):
         x, y = inputs.pooled(*inputs.as_data(x, y))
         choose_solver(solver, x, True)
         kernel = inputs.checked_kernel(as_kernel(kernel), x)
+        file = None
+        if state_path is not None:
+            some = x[:8].double()
+            problem = {
+                "data": storage.digest([x, y]),
+                "kernel": f"{float(kernel(some, some).norm()):.4e}",  # it may be the user's code
+                "noise_std": level,
+                "prior_mean": str(prior_mean if prior_mean == "average" else float(prior_mean)),
+                "n_samples": settings.n_samples,
+                "seed": settings.seed,
+            }
+            file = StateFile(state_path, "gaussian process state", problem, x.device)
         table = y.reshape(len(y), -1)
         mean = table.mean(0) if prior_mean == "average" else table[0] * 0 + float(prior_mean)
         kernel, level = learn(kernel, x, table - mean, level, settings.seed, progress)
         prior = draw_prior(kernel, x, settings.n_samples, settings.seed)
-        posterior = Model(prior, mean, level, x, y).solve(settings, budget)
+        posterior = Model(prior, mean, level, x, y).solve(settings, budget, file=file)
     posterior._warn_if_unconverged(budget)
     return posterior

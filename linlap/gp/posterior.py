@@ -21,6 +21,7 @@ from linlap.likelihoods import Gaussian
 from linlap.prediction import Prediction
 from linlap.solvers.budget import Budget
 from linlap.solvers.convergence import check_limits, warn_unconverged
+from linlap.solvers.resuming import StateFile
 
 _KIND, _VERSION = "gaussian process", 1
 
@@ -35,12 +36,35 @@ class Model:
     x: Tensor
     y: Tensor
 
-    def solve(self, settings: Settings, budget: Budget, start: Tensor | None = None) -> "Posterior":
+    def solve(
+        self,
+        settings: Settings,
+        budget: Budget,
+        start: Tensor | None = None,
+        file: StateFile | None = None,
+    ) -> "Posterior":
+        """Solve from the weights `start`, or from those in `file`, which keeps the progress."""
+        saved = file.take() if file else {}
+        start, calls = saved.get("weights", start), saved.get("calls", 0)
         residuals = self.y.reshape(len(self.x), -1) - self.mean
         problem, name, tolerance = set_up(
-            self.prior, self.x, residuals, self.noise_std, settings, budget, start
+            self.prior,
+            self.x,
+            residuals,
+            self.noise_std,
+            settings,
+            budget,
+            start,
         )
-        solution = solve(problem, name, tolerance, budget)
+        # Calls that each end within a pass must not all visit the same points.
+        problem.first_order = calls * 2**32
+
+        def keep(weights: Tensor, last: bool = False) -> None:
+            if file and weights.isfinite().all():
+                file.save(lambda: {"weights": weights, "calls": calls + 1}, last)
+
+        solution = solve(problem, name, tolerance, budget, keep)
+        keep(solution.weights, last=True)
         factor = problem.factor if isinstance(problem, DenseProblem) else None
         return Posterior(self, settings, solution, factor)
 

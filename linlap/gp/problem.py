@@ -30,6 +30,8 @@ class KernelProblem:
     rule, f + k(., x) w is then a posterior sample less the mean. The modes' targets are the data.
     """
 
+    first_order = 0  # the number of the random order in which the first pass visits the points
+
     def __init__(
         self,
         matrix: KernelMatrix,
@@ -54,7 +56,7 @@ class KernelProblem:
         return draws.mul_(math.sqrt(self.variance))
 
     def _partition(self, order: int, parts: int) -> tuple[Tensor, ...]:
-        generator = seeding.generator(self.seed, "order", order)
+        generator = seeding.generator(self.seed, "order", self.first_order + order)
         shuffled = torch.randperm(len(self.matrix), generator=generator, device="cpu")
         return shuffled.to(self.targets.device).tensor_split(parts)
 

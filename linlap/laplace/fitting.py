@@ -14,12 +14,13 @@ from linlap import storage, team
 from linlap.autodiff.modes import isolated
 from linlap.autodiff.network import Network
 from linlap.laplace import cost, sampling
+from linlap.laplace.evidence import Tuning
 from linlap.laplace.posterior import Posterior, Provenance
 from linlap.laplace.prior import Hyperparameters, Precision, check_precision
-from linlap.laplace.resuming import StateFile
 from linlap.likelihoods import Gaussian, Heteroscedastic, Likelihood, names
 from linlap.solvers.budget import Budget
 from linlap.solvers.convergence import check_choice, check_limits, warn_unconverged
+from linlap.solvers.resuming import StateFile
 
 
 def fit(
@@ -111,17 +112,13 @@ def fit(
             }
             if examples.has_operator:  # known by what it makes of the outputs
                 job["operator"] = f"{float(examples.squared_residual):.4e}"
-            state_file = StateFile(state_path, job, network.device)
+            state_file = StateFile(state_path, "fit state", job, network.device)
         hyper = Hyperparameters(examples, prior, prior_precision, provenance.seed)
         tuning = sampling.prepare_tuning(
             examples, hyper, solver, provenance.tolerance, n_samples, provenance.seed
         )
-        if state_file is not None:
-            state_file.resume(tuning, budget)
         with closing(budget):
-            reason = tuning.run(
-                budget, lambda: state_file.save(tuning, budget) if state_file else None
-            )
+            reason = _run(tuning, budget, state_file)
         samples = sampling.collect(tuning.solver, tuning.problem)
         if reason is not None:
             warn_unconverged(reason, budget, tuning.error, tuning.tolerance)
@@ -134,6 +131,17 @@ def fit(
         _warn_of_degenerate_evidence(hyper, history[-1].effective_dimension)
     return Posterior(
         network, likelihood, samples, hyper.scale(), history, tuning.converged, provenance
+    )
+
+
+def _run(tuning: Tuning, budget: Budget, file: StateFile | None) -> str | None:
+    if file is None:
+        return tuning.run(budget, lambda: None)
+    if saved := file.take():
+        tuning.restore(saved.pop("tuning"))
+        budget.carry_over(*saved["spent"])
+    return tuning.run(
+        budget, lambda: file.save(lambda: {"tuning": tuning.state(), "spent": budget.totals()})
     )
 
 

@@ -1,6 +1,5 @@
 """The training data as the linearised network sees it."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from linlap import seeding, team
+from linlap import seeding, storage, team
 from linlap.autodiff.inputs import Inputs, take, tensors
 from linlap.autodiff.jacobian import Jacobian
 from linlap.laplace import checks
@@ -177,8 +176,5 @@ class TrainingSet:
 
     def digest(self) -> str:
         """Return a hash of all the examples."""
-        digest = hashlib.sha256()
-        for pair in self._source.read(range(self.n_batches)):
-            for tensor in tensors(pair):
-                digest.update(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        pairs = self._source.read(range(self.n_batches))
+        return storage.digest(tensor for pair in pairs for tensor in tensors(pair))

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from numbers import Integral
 
 from linlap.solvers.budget import Budget, ConvergenceWarning
@@ -22,7 +23,12 @@ class StallWatch:
         return self._idle >= _PATIENCE or math.isnan(error)
 
 
-def converge(solver: Iteration, tolerance: float, budget: Budget) -> str | None:
+def converge(
+    solver: Iteration,
+    tolerance: float,
+    budget: Budget,
+    after_step: Callable[[], None] = lambda: None,
+) -> str | None:
     """Step until the error is within tolerance, or else return the reason for stopping short."""
     watch, cost = StallWatch(), 1.0
     while not solver.error <= tolerance:
@@ -34,6 +40,7 @@ def converge(solver: Iteration, tolerance: float, budget: Budget) -> str | None:
         if not budget.run(solver.advance(), whole=solver.ATOMIC and not budget.passes):
             return OUT_OF_BUDGET
         cost = budget.passes - start
+        after_step()
         if not solver.error <= tolerance and watch.stalled(solver.error):
             return STALLED
     return None

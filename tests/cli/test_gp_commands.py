@@ -94,3 +94,14 @@ def test_no_header_a_missing_column_and_overwriting_the_table(run):
     Path("new.csv").write_text(NEW)
     assert "no column named '1'" in run("gp", "predict", "gp.safetensors", "new.csv", fails=True)
     assert "other files" in run("gp", "fit", "t.csv", "--out", "t.csv", fails=True)
+
+
+def test_a_state_file_resumes_its_own_table_only(run):
+    text, options = "\n".join(lines()), ["--solver", "cg", "--state", "state"]
+    first, again = (
+        np.loadtxt(io.StringIO(fit_and_predict(run, text, *options)), delimiter=",", skiprows=1)
+        for _ in range(2)
+    )
+    np.testing.assert_allclose(again, first, rtol=0, atol=0.5)
+    Path("train.csv").write_text("\n".join(lines(30)))
+    assert "another fit" in run("gp", "fit", "train.csv", *options, fails=True)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import linlap
 from linlap import team
 from linlap.gp import matrix
-from linlap.laplace.resuming import StateFile
+from linlap.solvers.resuming import StateFile
 
 import dense
 import trained

@@ -1,6 +1,7 @@
 """The state of a running fit, on disk."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,23 +9,21 @@ import torch
 from torch import Tensor
 
 from linlap import storage, team
-from linlap.laplace.evidence import Tuning
-from linlap.solvers.budget import Budget
 
-_KIND, _VERSION = "fit state", 1
+_VERSION = 1
 
 
 class StateFile:
     """Saves between the solvers' steps. `job` describes the fit, and only that fit may resume."""
 
-    def __init__(self, path: Path, job: dict[str, Any], device: torch.device) -> None:
-        self._path, self._job = path, job
+    def __init__(self, path: Path, kind: str, job: dict[str, Any], device: torch.device) -> None:
+        self._path, self._kind, self._job = path, kind, job
         self._next_save = 0.0
-        self._saved: dict[str, Any] | None = None
+        self._saved: dict[str, Any] = {}
         if len(set(team.current().poll(path.exists()))) > 1:
             raise ValueError(f"Only some of the processes can see {path}. Put it on a shared disk.")
         if path.exists():
-            tensors, record = storage.read(path, _KIND, _VERSION)
+            tensors, record = storage.read(path, kind, _VERSION)
             changed = [key for key in job if record["job"].get(key) != job[key]]
             if changed:
                 raise ValueError(
@@ -35,17 +34,16 @@ class StateFile:
                 record["state"], {k: v.to(device) for k, v in tensors.items()}
             )
 
-    def resume(self, tuning: Tuning, budget: Budget) -> None:
-        if self._saved is not None:
-            tuning.restore(self._saved["tuning"])
-            budget.carry_over(*self._saved["spent"])
-            self._saved = None
+    def take(self) -> dict[str, Any]:
+        """Hand over the state that the file held, which is empty if there was no file."""
+        saved, self._saved = self._saved, {}
+        return saved
 
-    def save(self, tuning: Tuning, budget: Budget) -> None:
-        """Save, unless that would take more than a twentieth of the time."""
+    def save(self, describe: Callable[[], dict[str, Any]], last: bool = False) -> None:
+        """Save, unless that would take more than a twentieth of the time and more is to come."""
         start = time.monotonic()
-        if start >= self._next_save and team.current().leads:
+        if (last or start >= self._next_save) and team.current().leads:
             tensors: dict[str, Tensor] = {}
-            state = storage.pack({"tuning": tuning.state(), "spent": budget.totals()}, tensors)
-            storage.write(self._path, _KIND, _VERSION, tensors, {"job": self._job, "state": state})
+            record = {"job": self._job, "state": storage.pack(describe(), tensors)}
+            storage.write(self._path, self._kind, _VERSION, tensors, record)
             self._next_save = start + 20 * (time.monotonic() - start)
