@@ -48,13 +48,7 @@ class Model:
         start, calls = saved.get("weights", start), saved.get("calls", 0)
         residuals = self.y.reshape(len(self.x), -1) - self.mean
         problem, name, tolerance = set_up(
-            self.prior,
-            self.x,
-            residuals,
-            self.noise_std,
-            settings,
-            budget,
-            start,
+            self.prior, self.x, residuals, self.noise_std, settings, budget, start
         )
         # Calls that each end within a pass must not all visit the same points.
         problem.first_order = calls * 2**32
