@@ -1,7 +1,7 @@
 """A Gaussian process on very many points, in memory that is linear in their number.
 
     python recipes/gp_large.py --size 200000
-    python recipes/gp_large.py --size 2000000 --device cuda --solver sgd svgp --minutes 60
+    python recipes/gp_large.py --size 2000000 --solver auto svgp
     python recipes/gp_large.py --data houseelectric/data.csv.gz --minutes 600
 
 Without `--data` the table is synthetic, with the 11 inputs of HouseElectric. A real file has no
@@ -9,6 +9,7 @@ header, and the target last. The hyper-parameters are learnt from the marginal l
 """
 
 import argparse
+import resource
 import time
 import warnings
 
@@ -76,3 +77,6 @@ for solver in args.solver:
     if x.is_cuda:
         print(f"  peak memory of the GPU: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
         torch.cuda.reset_peak_memory_stats()
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        print(f"  peak memory so far: {peak:.2f} GiB", flush=True)

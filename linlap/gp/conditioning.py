@@ -111,7 +111,7 @@ def solve(
         lambda: {"weights": solver.solution().nan_to_num(0.0, 0.0, 0.0), "calls": calls + 1},
     )
     weights = driver.group.copy(solver.solution())
-    if not weights.isfinite().all():
+    if not all(column.isfinite().all() for column in weights):
         raise ValueError(
             "The solve gave NaN or infinity. Check that the kernel is finite and positive "
             "semi-definite at every input, or raise noise_std."

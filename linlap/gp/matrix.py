@@ -12,6 +12,7 @@ from linlap.runtime import seeding
 from linlap.runtime.processes import ALONE, ProcessGroup
 
 _KEPT = 2**25  # entries; a matrix is kept whole up to this size
+_GATHERED = 2**16  # weighted points that are copied at once, out of many without weight
 _SAMPLED = 512  # points whose matrix shows the typical rounding error
 
 
@@ -27,6 +28,17 @@ def cross(kernel: Kernel, weights: Tensor, sources: Tensor, points: Tensor) -> T
             total.addmm_(factors, kernel(some, part))
         parts.append(total)
     return torch.cat(parts, dim=1)
+
+
+def sparse_cross(kernel: Kernel, weights: Tensor, sources: Tensor, points: Tensor) -> Tensor:
+    """Return `cross`, leaving out the sources that have no weight. That halves a first pass."""
+    used = weights.any(0).nonzero()[:, 0]
+    if len(used) == len(sources):
+        return cross(kernel, weights, sources, points)
+    total = weights.new_zeros(len(weights), len(points))
+    for ids in used.split(_GATHERED) if len(used) else ():
+        total += cross(kernel, weights[:, ids], sources[ids], points)
+    return total
 
 
 def diagonal(kernel: Kernel, x: Tensor) -> Tensor:
@@ -69,7 +81,7 @@ class KernelMatrix:
             return weights @ self.whole[ids].T
         points = self.x[ids]
         return self.group.split(
-            len(ids), lambda part: cross(self.kernel, weights, self.x, points[part]).T
+            len(ids), lambda part: sparse_cross(self.kernel, weights, self.x, points[part]).T
         ).T
 
     def product(self, vectors: Tensor) -> Generator[float, None, Tensor]:

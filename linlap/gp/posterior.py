@@ -11,7 +11,7 @@ from linlap.data.pools import read_pool
 from linlap.evaluation.acquisition import acquire
 from linlap.gp import inputs
 from linlap.gp.conditioning import Settings, Solution, solve
-from linlap.gp.matrix import cross
+from linlap.gp.matrix import cross, sparse_cross
 from linlap.gp.prior import PriorFunctions
 from linlap.gp.variance import DenseVariance, SubspaceVariance, Variance
 from linlap.kernels import Kernel, names
@@ -130,7 +130,8 @@ class Posterior:
         """Return `predict(x).mean`, without the work of the samples and the variances."""
         x = inputs.as_points(x, self._x)
         with torch.autocast(self._x.device.type, enabled=False):
-            means = cross(self.kernel, self._means, self._x, x.to(self._x)).T + self._model.mean
+            means = sparse_cross(self.kernel, self._means, self._x, x.to(self._x)).T
+        means = means + self._model.mean
         return means.reshape(len(x), *self._model.y.shape[1:]).to(x.dtype)
 
     def acquire(self, pool: Any, n: int, *, progress: bool = True) -> Tensor:
@@ -151,7 +152,8 @@ class Posterior:
 
     def _predict(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         prior, count = self._model.prior, self.n_samples
-        values = cross(self.kernel, self._solution.weights[: count + len(self._means)], self._x, x)
+        weights = self._solution.weights[: count + len(self._means)]
+        values = sparse_cross(self.kernel, weights, self._x, x)
         deviations, variance = values[:count] + prior(x), None
         if prior.approximate or self._solution.dense:
             variance = self._variance_function()(x).clamp(min=1e-30)

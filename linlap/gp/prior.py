@@ -34,8 +34,11 @@ class PriorFunctions:
 
     def __call__(self, x: Tensor, which: slice = slice(None)) -> Tensor:
         """Return these functions' values, (functions, points)."""
-        parts = x.split(rows_in_tile(x, _FEATURES))
-        return torch.cat([self._values(part, which) for part in parts], dim=1)
+        values = x.new_empty(len(self.numbers["weights"][which]), len(x))
+        step = rows_in_tile(x, _FEATURES)
+        for start in range(0, len(x), step):
+            values[:, start : start + step] = self._values(x[start : start + step], which)
+        return values
 
     def _values(self, x: Tensor, which: slice) -> Tensor:
         numbers, weights = self.numbers, self.numbers["weights"][which].to(x)

@@ -128,9 +128,10 @@ class Matern32(Matern):
 
     def _profile(self, x1: Tensor, x2: Tensor, log2_variance: Tensor) -> Tensor:
         squares = _squared_distances(x1, x2, _FARTHEST**2)
-        distances = squares * squares.rsqrt()
-        decay = (log2_variance - distances).exp2_()
-        return torch.addcmul(decay, decay, distances, value=_LN2)
+        # In place, as far as autograd allows: a third tile would not stay in the cache.
+        distances = squares.mul_(squares.rsqrt())
+        decay = (log2_variance + math.log2(_LN2) - distances).exp2_()
+        return distances.add_(1 / _LN2).mul_(decay)
 
 
 class Matern52(Matern):

@@ -86,7 +86,10 @@ class DualSolver(Solver):
         for block in problem.blocks(pending, self.thinning, self._sweeps):
             rows = self._update(block)
             done += rows
-            self._tail.add(self._iterate, done / count)
+            if problem.explicit:
+                self._tail.add(self._iterate, done / count)
+            else:
+                self._tail.follow(self._iterate, rows / count, self._sweeps + done / count)
             yield rows / count
         self._end_sweep()
 

@@ -152,6 +152,7 @@ class TailAverage:
 
     # Earlier iterates have seen too little of the sweep's data.
     START = 0.7
+    WINDOW = 0.2  # sweeps that `follow` remembers, which makes it lag about as the tail does
 
     def __init__(self, value: Tensor, count: int = 0, start: float = START) -> None:
         self.value, self.count, self._start = value, count, start
@@ -164,3 +165,11 @@ class TailAverage:
         self.value = (
             iterate.clone() if self.count == 1 else self.value.lerp_(iterate, 1 / self.count)
         )
+
+    def follow(self, iterate: Tensor, share: float, sweeps: float) -> None:
+        """Keep a moving average instead, for a solve that may well be stopped within a sweep.
+
+        The step took this `share` of a sweep, and brings the total to `sweeps`.
+        """
+        rate = min(1.0, share / min(sweeps / 2, self.WINDOW))
+        self.value = iterate.clone() if self.value is iterate else self.value.lerp_(iterate, rate)

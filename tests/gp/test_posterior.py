@@ -5,6 +5,7 @@ import torch
 import linlap
 from linlap import gp
 from linlap.gp import matrix, variance
+from linlap.gp import problem as problems
 from linlap.kernels import RBF, Kernel, Linear, Matern12, Matern32
 
 import processes
@@ -256,3 +257,30 @@ def test_a_budget_that_is_gone_before_the_solve_still_gives_an_answer(solver, n,
     posterior = fit(KERNEL, x, x[:, 0].sin(), solver=solver, n_samples=2, max_minutes=1e-9)
     assert posterior.solver == taken
     assert (posterior.mean(x) - x[:, 0].sin()).square().mean().sqrt() < 0.1
+
+
+def test_a_dual_solve_stopped_within_its_first_pass_averages_its_blocks(monkeypatch):
+    x, y, points = problem(3000)
+    mean, _ = processes.posterior(DENSE, x, y, 0.3, points / 3)
+    monkeypatch.setattr(problems, "block_size", lambda n: 50)
+    with pytest.warns(linlap.ConvergenceWarning):
+        posterior = fit(KERNEL, x, y, solver="dual", n_samples=2, max_passes=0.6)
+    # The last iterate fits the noise of its own 50 points, which leaves more than twice this.
+    assert (posterior.mean(points / 3) - mean).square().mean().sqrt() < 0.07
+
+
+@pytest.mark.parametrize("weighted", [0, 7, 40])
+def test_points_without_weight_cost_no_kernel_values(weighted, monkeypatch):
+    x, _, points = problem(40)
+    weights, asked = torch.zeros(3, 40, dtype=x.dtype), []
+    for place in torch.randperm(40)[:weighted]:
+        weights[place % 3, place] = 1 + place
+
+    def counted(x1, x2):
+        asked.append(len(x1))
+        return KERNEL(x1, x2)
+
+    monkeypatch.setattr(matrix, "_GATHERED", 4)
+    found = matrix.sparse_cross(counted, weights, x, points)
+    torch.testing.assert_close(found, weights @ torch.as_tensor(DENSE(x, points)))
+    assert sum(asked) == weighted
