@@ -11,6 +11,13 @@ from torch.nn import functional as F
 import linlap
 from linlap import models
 
+# Settings of `factored_rows` with which a tiny network takes a large one's path.
+ALWAYS_FACTORED = {
+    **dict.fromkeys(("_LEAST_WEIGHTS", "_LEAST_LAYER"), 0),
+    **dict.fromkeys(("_MOST_POSITIONS", "_MOST_PRODUCTS"), 10**6),
+    "_LEAST_SHARE": 0.1,
+}
+
 
 def train(model, x, y, loss, steps=150):
     optimiser = torch.optim.Adam(model.parameters(), 0.02, weight_decay=1e-3)

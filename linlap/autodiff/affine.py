@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+# A CPU's convolutions reorder the weight at every call. From this size on, that costs more than
+# copying out the patches for a plain matrix product, as long as those are the smaller.
+WIDE_WEIGHT = 2**20
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -39,6 +43,17 @@ class Linear:
     def bias_rows(self, gradient: Tensor, total: int) -> Tensor:
         return gradient.reshape(total, -1, gradient.shape[-1]).sum(1)
 
+    @property
+    def has_patches(self) -> bool:
+        return True
+
+    def patches(self, x: Tensor, weight: Tensor, total: int) -> Tensor:
+        """Return what the weight multiplies, (examples, positions, inputs)."""
+        return self.by_position(x, total)
+
+    def by_position(self, values: Tensor, total: int) -> Tensor:
+        return values.reshape(total, -1, values.shape[-1])
+
 
 @dataclass(frozen=True)
 class Convolution:
@@ -50,9 +65,39 @@ class Convolution:
     groups: int
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._is_wide(x, weight):
+            return self._from_patches(x, weight, bias)
         if not (x.is_cuda and x.dtype == torch.float32):
             return torch.convolution(x, weight, bias, *vars(self).values())
         return self.without_tf32(x, weight, bias)
+
+    def _is_wide(self, x: Tensor, weight: Tensor) -> bool:
+        is_large = x.is_cpu and weight.numel() >= WIDE_WEIGHT and self.has_patches
+        return is_large and 0 < x.numel() <= math.prod([*self.stride, *weight.shape[:2]])
+
+    def _from_patches(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        shape = self._places(x, weight).shape[:-1]
+        output = F.linear(self.patches(x, weight, len(x)), weight.flatten(1), bias)
+        output = output.unflatten(1, shape).movedim(-1, 1)
+        # The layout that torch would give, since the model may take a view of it.
+        has_channels_last = x.ndim > 3 and x.stride(1) == 1 and not x.is_contiguous()
+        return output if has_channels_last else output.contiguous()
+
+    def _backward_by_patches(
+        self, gradient: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        by_position = self.by_position(gradient, 1)[0]
+        found: list[Tensor | None] = [None, None, None]
+        if wanted[0]:
+            spread = (by_position @ weight.flatten(1)).view(len(x), -1)
+            places = self._places(x, weight).flatten().expand_as(spread)
+            sums = spread.new_zeros(len(x), 1 + x[0].numel()).scatter_add_(1, places, spread)
+            found[0] = sums[:, 1:].reshape(x.movedim(1, -1).shape).contiguous().movedim(-1, 1)
+        if wanted[1]:
+            found[1] = (by_position.T @ self.patches(x, weight, 1)[0]).view(weight.shape)
+        if wanted[2]:
+            found[2] = by_position.sum(0)
+        return found
 
     def without_tf32(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """cuDNN's default keeps 10 bits, which finite differences cannot do with.
@@ -67,13 +112,15 @@ class Convolution:
     def backward(
         self, gradient: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]
     ) -> Sequence[Tensor | None]:
+        if self._is_wide(x, weight):
+            return self._backward_by_patches(gradient, x, weight, wanted)
         found = torch.ops.aten.convolution_backward(
             gradient, x, weight, gradient.shape[1:2], *vars(self).values(), wanted
         )
         return [part if is_wanted else None for part, is_wanted in zip(found, wanted, strict=True)]
 
     def weight_rows(self, gradient: Tensor, x: Tensor, weight: Tensor, total: int) -> Tensor:
-        if self.groups == 1 and not self.transposed:
+        if self.has_patches:
             return self._rows_from_patches(gradient, x, weight.shape, total)
         # The examples become groups of one image's channels.
         grouped = replace(self, groups=total * self.groups)
@@ -83,14 +130,37 @@ class Convolution:
         assert rows is not None
         return rows.unflatten(0, (total, -1))
 
+    @property
+    def has_patches(self) -> bool:
+        return self.groups == 1 and not self.transposed
+
+    def patches(self, x: Tensor, weight: Tensor, total: int) -> Tensor:
+        values = F.pad(x.movedim(1, -1).flatten(1), (1, 0))
+        places = self._places(x, weight).flatten().expand(len(x), -1)
+        return values.gather(1, places).view(total, -1, weight[0].numel())
+
+    def _places(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Number an image's entries from one, channels last, and return those in each patch."""
+        image = x[:1].movedim(1, -1)
+        numbers = torch.arange(1, 1 + image.numel(), device=x.device).view(image.shape)
+        places = self._padded(numbers.movedim(-1, 1))
+        for axis, size in enumerate(weight.shape[2:]):
+            places = self._windows(places, axis, size)
+        return places[0].flatten(x.ndim - 2)
+
+    def by_position(self, values: Tensor, total: int) -> Tensor:
+        return values.movedim(1, -1).reshape(total, -1, values.shape[1])
+
+    def _padded(self, x: Tensor) -> Tensor:
+        """With the channels last, patches are copied in long runs."""
+        sides = [side for padding in reversed(self.padding) for side in (padding, padding)]
+        return F.pad(x.movedim(1, -1), (0, 0, *sides))
+
     def _rows_from_patches(
         self, gradient: Tensor, x: Tensor, shape: torch.Size, total: int
     ) -> Tensor:
         outputs, inputs, *kernel = shape
-        left = gradient.movedim(1, -1).reshape(total, -1, outputs).mT
-        # With the channels last, patches are copied in long runs.
-        sides = [side for padding in reversed(self.padding) for side in (padding, padding)]
-        patches = F.pad(x.movedim(1, -1), (0, 0, *sides))
+        left, patches = self.by_position(gradient, total).mT, self._padded(x)
         for axis in range(1, len(kernel)):
             patches = self._windows(patches, axis, kernel[axis])
         patches = patches.movedim(len(kernel) + 1, -1)

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from linlap.autodiff.affine import WIDE_WEIGHT
 from linlap.autodiff.choices import Choices
 from linlap.autodiff.forward import Forward
 from linlap.autodiff.inputs import Inputs, Joined, count, map_tensors, needs_gradient, take
@@ -172,9 +174,15 @@ class Jacobian:
 
     def _moved(self, vector: Tensor, share: float) -> tuple[dict[str, Tensor], Tensor]:
         """Return the weights moved along `vector` by this share of their norm, and the step."""
-        trained = torch.cat([value.flatten() for value in self.network.weights.values()])
-        step = share * trained.norm() / vector.norm().clamp(min=1e-30)
-        return self.network.unflatten(trained.addcmul_(vector, step)), step
+        step = share * self._norm / (vector @ vector).sqrt().clamp(min=1e-30)
+        moves = self.network.unflatten(vector)
+        return {
+            name: x.addcmul(moves[name], step) for name, x in self.network.weights.items()
+        }, step
+
+    @cached_property
+    def _norm(self) -> Tensor:
+        return torch.stack([x.norm() for x in self.network.weights.values()]).norm()
 
     def apply_for_transpose(
         self,
@@ -197,8 +205,10 @@ class Jacobian:
         return (linearised.outputs.detach() - centre) / step, linearised.transpose
 
     def _lower(self, dtype: torch.dtype | None) -> Layers | None:
-        """At full precision, autograd's own backward pass has the least overhead."""
-        return None if dtype is None or dtype == self.network.dtype else Layers(dtype)
+        """At full precision, autograd's own backward pass is fastest, but for wide kernels."""
+        dtype, weights = dtype or self.network.dtype, self.network.weights.values()
+        is_wide = any(x.is_cpu and x.ndim > 2 and x.numel() >= WIDE_WEIGHT for x in weights)
+        return Layers(dtype) if is_wide or dtype != self.network.dtype else None
 
     def transpose(
         self, inputs: Inputs, cotangents: Tensor, dtype: torch.dtype | None = None
@@ -236,6 +246,36 @@ class Jacobian:
             scales, slots = self.network.unflatten(scale), self.network.unflatten(out[part])
             for name, rows in self.rows(take(inputs, examples[part]), cotangents[part]).items():
                 torch.mul(rows, scales[name], out=slots[name])
+
+    @cached_property
+    def positions(self) -> dict[str, tuple[int, bool]]:
+        """See `Layerwise.positions`. It is empty if the rows do not come layer by layer."""
+        with suppress(NotImplementedError):
+            if (layerwise := self._choices.layerwise) is not None:
+                return layerwise.positions()
+        return {}
+
+    def factor_rows(
+        self,
+        inputs: Inputs,
+        cotangents: Tensor,
+        scale: Tensor,
+        examples: Tensor,
+        slots: dict[str, Tensor],
+        dtype: torch.dtype,
+        keep: Callable[[int, str, Tensor, Tensor, Tensor], None],
+    ) -> None:
+        """Do `Layerwise.write` in parts. `keep` is also told the first row of each."""
+        layerwise = self._choices.layerwise
+        assert layerwise is not None
+        for part in _parts(len(examples), self._pairs(inputs) // 2):
+            own, take_factors = (
+                {name: x[part] for name, x in slots.items()},
+                partial(keep, part.start),
+            )
+            layerwise.write(
+                inputs, examples[part], cotangents[part], scale, own, dtype, take_factors
+            )
 
 
 def _parts(total: int, most: int) -> list[slice]:

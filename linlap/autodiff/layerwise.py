@@ -21,6 +21,9 @@ _PIECE = {"cpu": 2**21, "cuda": 2**28}
 _SHARING_FLOPS = 4e6
 
 Use = Callable[[str, slice, Tensor], None]  # takes a weight's name, some rows, and their values
+# Takes a weight's name, its patches (examples, positions, inputs), its gradients (rows, positions,
+# outputs) and each row's example.
+Keep = Callable[[str, Tensor, Tensor, Tensor], None]
 
 
 class Layerwise:
@@ -41,12 +44,29 @@ class Layerwise:
     def write_rows(
         self, inputs: Inputs, examples: Tensor, cotangents: Tensor, scale: Tensor, out: Tensor
     ) -> None:
-        slots, scales = self._network.unflatten(out), self._folded(scale, out.dtype)
-        filled = dict.fromkeys(slots, 0)
+        self.write(inputs, examples, cotangents, scale, self._network.unflatten(out), out.dtype)
+
+    def write(
+        self,
+        inputs: Inputs,
+        examples: Tensor,
+        cotangents: Tensor,
+        scale: Tensor,
+        slots: dict[str, Tensor],
+        dtype: torch.dtype,
+        keep: Keep | None = None,
+    ) -> None:
+        """Fill the slots with their weights' rows, and hand `keep` the factors of the others."""
+        scales, gains, total = (
+            self._folded(scale, dtype),
+            self._forward.folding.gains,
+            len(examples),
+        )
+        filled, repeats = dict.fromkeys(slots, 0), keep and _repeats(examples)
 
         def write(name: str, part: slice, rows: Tensor) -> None:
             slot = slots[name][part]
-            if filled[name] >= len(out):  # the weight is used more than once
+            if filled[name] >= total:  # the weight is used more than once
                 slot.addcmul_(rows, scales[name])
             elif rows.is_contiguous():
                 torch.mul(rows, scales[name], out=slot)
@@ -55,12 +75,39 @@ class Layerwise:
             filled[name] += len(rows)
 
         def tap(names: list[str | None], call: Call, gradient: Tensor) -> None:
-            _form_rows(names, call, gradient, len(out), write)
+            operation, x, weight, _ = call
+            if keep and repeats and (name := names[0]) and name not in slots:
+                x, factor = pick(x, repeats.first, total), operation.by_position(gradient, total)
+                # A copy, since autograd may reuse the gradient's memory.
+                factor = (factor * gains[name].flatten()).to(dtype) if name in gains else 1 * factor
+                patches = operation.patches(x, weight, len(repeats.first))
+                keep(name, patches, factor, repeats.examples)
+                names = [None, names[1]]
+            _form_rows(names, call, gradient, total, write)
 
-        self._backward(inputs, examples, cotangents, out.dtype, tap)
+        self._backward(inputs, examples, cotangents, dtype, tap)
         for name, slot in slots.items():
             if not filled[name]:
                 slot.zero_()
+
+    def positions(self) -> dict[str, tuple[int, bool]]:
+        """For weights with factors: an example's positions, and whether they are transposed."""
+        uses: dict[str, list[tuple[int, bool] | None]] = {}
+
+        def tap(names: list[str | None], call: Call, gradient: Tensor) -> None:
+            operation = call[0]
+            use = operation.by_position(gradient, 1).shape[1], operation.transposed
+            uses.setdefault(names[0] or "", []).append(use if operation.has_patches else None)
+
+        forward, first = self._forward, torch.zeros(1, device=self._network.device).long()
+        cotangent = first.new_ones(1, *forward.output_shape, dtype=self._network.dtype)
+        self._backward(forward.example, first, cotangent, cotangent.dtype, tap)
+        found = {}
+        for name, all_uses in uses.items():
+            usual = [use for use in all_uses if use is not None]
+            if name and len(usual) == len(all_uses) and len({use[1] for use in usual}) == 1:
+                found[name] = sum(use[0] for use in usual), usual[0][1]
+        return found
 
     def _folded(self, scale: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
         """Return the scales with BatchNorm's gains. A fit passes the same ones again and again."""

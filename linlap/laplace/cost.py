@@ -1,5 +1,9 @@
 """The size of a network's problem, from which each solver states its cost."""
 
+from dataclasses import replace
+
+from linlap.laplace import factored_rows
+from linlap.laplace.factored_rows import Factoring
 from linlap.laplace.measurements import sketch_capacity
 from linlap.laplace.training_set import TrainingSet
 from linlap.solvers import registry
@@ -10,6 +14,9 @@ from linlap.solvers.problem import Size
 _BLOCK_NUMBERS = {"cpu": 25_000_000, "cuda": 2_000_000_000}
 # Rows in a block. Fewer leave the device idle, and more make the factorisation the main cost.
 _BLOCK_ROWS = {"cpu": (256, 1024), "cuda": (1024, 1024)}
+# A block of factored rows: the most numbers, and the fewest and the most rows. Each block reads and
+# writes all the samples several times, which the rows must outweigh.
+_FACTORED_NUMBERS, _FACTORED_ROWS = 320_000_000, (32, 256)
 _TILE = 16  # the products of a block of 14 rows take twice as long as those of 16
 _PRODUCT_PASSES = 6  # a row, or a pair of products, takes as long as this many forward passes
 _WRITING_FLOPS = 200  # for each weight: writing out a row is bound by memory
@@ -66,6 +73,27 @@ def _sized(data: TrainingSet, solver: str, n_samples: int, allowed: float) -> Si
     return size(data, n_samples, rows)
 
 
+def _factored(data: TrainingSet, n_samples: int, allowed: float) -> Size | None:
+    """Return the size with the dual solver's blocks as factors, if enough such rows fit."""
+    if (chosen := factored_rows.choose(data.jacobian, n_samples + 1)) is None:
+        return None
+    fewest, most = _FACTORED_ROWS
+    rows = min(most, _FACTORED_NUMBERS // chosen.row_numbers // _TILE * _TILE)
+    while rows >= fewest:
+        found = replace(size(data, n_samples, rows), row_numbers=chosen.row_numbers)
+        if registry.memory("dual", found) <= allowed:
+            return found
+        rows //= 2
+    return None
+
+
+def factoring(data: TrainingSet, solver: str, n_samples: int, block_rows: int) -> Factoring | None:
+    """Return the layers that stay as factors in blocks of the size that `settle` gave."""
+    if solver != "dual" or block_rows < _FACTORED_ROWS[0]:
+        return None
+    return factored_rows.choose(data.jacobian, n_samples + 1)
+
+
 def settle(data: TrainingSet, solver: str, n_samples: int, driver: Driver) -> tuple[str, Size]:
     """Return the solver to use and the size with its blocks, or refuse what cannot fit."""
     allowed = driver.allowed_bytes()
@@ -75,5 +103,6 @@ def settle(data: TrainingSet, solver: str, n_samples: int, driver: Driver) -> tu
     )
     if solver == "auto":
         solver = driver.choose(solver, _sized(data, "dual", n_samples, allowed), allowed, remedy)
-    found = _sized(data, solver, n_samples, allowed)
+    factored = _factored(data, n_samples, allowed) if solver == "dual" else None
+    found = factored or _sized(data, solver, n_samples, allowed)
     return driver.choose(solver, found, allowed, remedy), found

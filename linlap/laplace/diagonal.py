@@ -22,6 +22,7 @@ _TRIAL_ROWS = 128  # at least, in a dry run, which needs only the rough size of 
 _POOL = 5 * _ROWS  # examples to choose among, so that a large set is not read again
 _EVEN_SHARE = 0.2  # of the rows go to all examples alike: small curvature can hide large gradients
 _HELD = 2**24  # numbers in the rows or probes that exist at one time
+_LEAST_HELD = 16  # rows, since each call reads all the weights. The solve will hold more than this
 # An entry that rests on fewer rows than this is a matter of luck. Where more than this share of
 # a tensor's entries do, as in an embedding, others have been missed altogether.
 _FEW_ROWS, _THIN_SHARE = 2.0, 0.05
@@ -72,7 +73,7 @@ def by_rows(data: TrainingSet, noise: Tensor, seed: int) -> Tensor:
 
     squares, fourths = noise.new_zeros(2, network.size)
     ones = torch.ones_like(squares)
-    at_once = max(1, min(data.jacobian.capacity // 2, _HELD // network.size))
+    at_once = max(1, min(data.jacobian.capacity // 2, max(_LEAST_HELD, _HELD // network.size)))
     buffer = noise.new_empty(min(at_once, _ROWS), network.size)
     for batch in data.read_with_bar(order, "scaling the prior"):
         shares = (batch.curvature.weights / noise).sum(1) / curvature

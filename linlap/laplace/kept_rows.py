@@ -1,9 +1,16 @@
-"""Rows of G that a small job keeps between sweeps, since a copy costs far less than a gradient."""
+"""Whole rows of G. A small job keeps them between sweeps: a copy costs less than a gradient."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from linlap.autodiff.inputs import Inputs
+from linlap.autodiff.jacobian import Jacobian
+from linlap.solvers.problem import Block
+
+# Returns the inputs, and the cotangents and the examples of the rows at some places.
+Describe = Callable[[Tensor | slice], tuple[Inputs, Tensor, Tensor]]
 
 _MOST_BYTES = 2**31  # enough for a first try on a few hundred images of a small ResNet
 _LEAST_FLOPS = 1e6  # in a forward pass. Below this a row costs about what its copy does
@@ -59,3 +66,28 @@ class KeptRows:
                 out[place] = self._rows[self._slots[name]]
                 if ratio is not None:
                     out[place] *= ratio
+
+
+class RowWriter:
+    """Fills one block of whole rows after another, in the same memory."""
+
+    def __init__(
+        self, jacobian: Jacobian, kept: KeptRows, scale: Tensor, size: int, dtype: torch.dtype
+    ) -> None:
+        self._jacobian, self._kept, self._scale = jacobian, kept, scale
+        self._matrix = scale.new_empty(size, len(scale), dtype=dtype)
+
+    def write(self, ids: Tensor, describe: Describe, start: int) -> None:
+        """Take the block's rows from number `start` on."""
+
+        def compute(some: Tensor | slice, out: Tensor) -> None:
+            inputs, cotangents, examples = describe(some)
+            self._jacobian.write_rows(inputs, cotangents, self._scale, out, examples)
+
+        self._kept.fill(ids, self._scale, self._matrix[start : start + len(ids)], compute)
+
+    def block(self, ids: Tensor, targets: Tensor, noise: Tensor, groups: Tensor) -> Block:
+        """Return the rows written since the last block, in float64 if `targets` is."""
+        matrix = self._matrix[: len(ids)]
+        matrix = matrix.double() if targets.dtype == torch.float64 else matrix
+        return Block(ids, matrix, targets, noise, groups)

@@ -4,12 +4,15 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice, repeat
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from linlap.laplace.kept_rows import KeptRows
+from linlap.autodiff.inputs import Inputs
+from linlap.laplace.factored_rows import FactoredWriter, Factoring
+from linlap.laplace.kept_rows import KeptRows, RowWriter
 from linlap.laplace.measurements import Measurements
 from linlap.laplace.products import Differences, Products
 from linlap.laplace.training_set import Examples, TrainingSet
@@ -46,6 +49,7 @@ class LinearisedProblem(Problem):
     first_new: int = 0
     known_dimension: float = 0.0
     kept: KeptRows = field(default_factory=KeptRows)
+    factoring: Factoring | None = None  # without one, the rows are written out
     _ids: dict[float, Tensor] = field(default_factory=dict)  # by threshold
 
     @property
@@ -55,6 +59,10 @@ class LinearisedProblem(Problem):
     @property
     def peers(self) -> ProcessGroup:  # type: ignore[override]
         return self.data.group
+
+    @property
+    def exact_grams(self) -> bool:  # type: ignore[override]
+        return self.factoring is None
 
     @property
     def n_classes(self) -> int:
@@ -110,7 +118,7 @@ class LinearisedProblem(Problem):
             self._ids[threshold] = torch.cat(self.peers.gather(torch.cat(found))).sort().values
         return self._ids[threshold]
 
-    def blocks(self, ids: Tensor, thinning: float, order: int) -> Iterator[Block]:
+    def blocks(self, ids: Tensor, thinning: float, order: int) -> Iterator[Rows]:
         edges = torch.arange(self.n_batches + 1, device=ids.device) * _BATCH_STRIDE
         starts = torch.searchsorted(ids, edges).tolist()
         batches = {i: ids[starts[i] : starts[i + 1]] for i in self._order(order)}
@@ -118,29 +126,32 @@ class LinearisedProblem(Problem):
         shares = [sum(len(batches[i]) for i in share) for share in self.data.shares(batches)]
         # Blocks of one size, which matrix products are fast at, and as many in each process.
         size = max(1, min(max(shares), self.block_rows))
-        buffer = self.scale.new_empty(size, len(self.scale), dtype=self.row_dtype)
-        if thinning:  # a solver that takes every row reads it only once
-            self.kept.expect(max(shares), self.scale, self.row_dtype)
+        writer = self._writer(size, max(shares) if thinning else 0)
         none = (ids[:0], self.centres[:, :0], self.noise[:0], ids[:0])
         pieces = self._pieces(batches, self._threshold(thinning), size)
         for _ in range(-(-max(shares) // size)):
             parts: list[tuple[Tensor, ...]] = [none]
             filled = 0
             for batch, places, part in pieces:
-                write = partial(self._write_rows, batch, places)
-                self.kept.fill(part[0], self.scale, buffer[filled : filled + len(places)], write)
+                writer.write(part[0], partial(_cotangents, batch, places), filled)
                 parts.append(part)
                 if (filled := filled + len(places)) == size:
                     break
             row_ids, targets, noise, groups = (torch.cat(x, -1) for x in zip(*parts, strict=True))
-            matrix = buffer[:filled]
-            if self.centres.dtype == torch.float64:
-                matrix = matrix.double()
-            block = Block(row_ids, matrix, targets, noise, groups)
+            block = writer.block(row_ids, targets, noise, groups)
             if self.first_new:
                 is_new = row_ids >= self.first_new * _BATCH_STRIDE
                 block.targets = targets.where(is_new, block.apply(self.centres))
             yield block
+
+    def _writer(self, size: int, reread: int) -> FactoredWriter | RowWriter:
+        """A solver that takes every row reads it only once, so that none is `reread`."""
+        jacobian = self.data.own_jacobian
+        if self.factoring is not None:
+            return FactoredWriter(jacobian, self.factoring, self.scale, size, self.row_dtype)
+        if reread:
+            self.kept.expect(reread, self.scale, self.row_dtype)
+        return RowWriter(jacobian, self.kept, self.scale, size, self.row_dtype)
 
     def _pieces(
         self, batches: dict[int, Tensor], threshold: float, size: int
@@ -160,18 +171,11 @@ class LinearisedProblem(Problem):
                 noise = self.noise[groups] * chance
                 yield batch, places, (piece, targets[:, places] * noise.sqrt(), noise, groups)
 
-    def _write_rows(
-        self, batch: Examples, places: Tensor, some: Tensor | slice, out: Tensor
-    ) -> None:
-        directions, places = batch.curvature.weights.shape[1], places[some]
-        examples = places // directions
-        selector = F.one_hot(places % directions, directions).to(batch.outputs)
-        cotangents = batch.take(examples).curvature.apply(selector[None])[0]
-        self.data.own_jacobian.write_rows(batch.inputs, cotangents, self.scale, out, examples)
-
     def all_rows(self) -> Generator[float, None, Rows]:
+        assert self.factoring is None
         ids = self.row_ids(0.0)
-        return (yield from compress(self, self.blocks(ids, 0.0, 0), len(ids)))
+        blocks = cast(Iterator[Block], self.blocks(ids, 0.0, 0))
+        return (yield from compress(self, blocks, len(ids)))
 
     def system(self, earlier: System | None = None, ratio: float | None = None) -> Measurements:
         assert isinstance(earlier, Measurements | None)
@@ -207,3 +211,13 @@ class LinearisedProblem(Problem):
         values = self.data.jacobian.apply(batch.inputs, answers.to(self.scale) * self.scale)
         values = values.reshape(*values.shape[:2], -1)
         return values[..., :: -(-outputs // _PROBE_OUTPUTS)].clone()
+
+
+def _cotangents(
+    batch: Examples, places: Tensor, some: Tensor | slice
+) -> tuple[Inputs, Tensor, Tensor]:
+    """Return the batch's inputs, and the cotangent and the example of some of these rows."""
+    directions, places = batch.curvature.weights.shape[1], places[some]
+    examples = places // directions
+    selector = F.one_hot(places % directions, directions).to(batch.outputs)
+    return batch.inputs, batch.take(examples).curvature.apply(selector[None])[0], examples

@@ -13,7 +13,7 @@ from linlap.autodiff.network import Network
 from linlap.data.language import labels_need_shift
 from linlap.data.sources import Source
 from linlap.data.weights import weigh
-from linlap.laplace import checks
+from linlap.laplace import checks, cost
 from linlap.laplace.evidence import Tuning
 from linlap.laplace.kept_rows import KeptRows
 from linlap.laplace.prior import Hyperparameters
@@ -122,6 +122,7 @@ def make_problem(
         row_dtype=row_dtype,
         logit_tolerance=_LOGIT_TOLERANCE * how.tolerance,
         kept=KeptRows(spare_bytes, data.jacobian.example_flops, rounds),
+        factoring=cost.factoring(data, how.solver, fields["n_samples"], fields["block_rows"]),
         **fields,
     )
 

@@ -56,7 +56,7 @@ class DualSolver(Solver):
         passes = (30, 100) if size.stiff and not size.explicit else (3, 8)
         numbers = size.kept_rows * 2 * size.columns
         if size.explicit:
-            numbers += 2 * min(size.block_rows, size.rows) * size.weights
+            numbers += 2 * min(size.block_rows, size.rows) * (size.row_numbers or size.weights)
         # With each row go its id, and the sorting of the ids.
         memory = size.itemsize * numbers + 24 * size.kept_rows
         row = (
@@ -64,7 +64,13 @@ class DualSolver(Solver):
         )
         return Cost(2 * passes[1] * size.kept_rows * row, memory, passes)
 
+    @property
+    def _searches(self) -> bool:
+        """Whether a step can be too long, so that its best length must be found."""
+        return self.problem.peers.size > 1 or not self.problem.exact_grams
+
     def _begin_sweep(self) -> None:
+        self._pushes: Tensor | None = None  # reused: fresh pages would cost as much as the step
         self._pending = torch.ones_like(self.ids, dtype=torch.bool)
         # For each column, the squared residual and then each group's misfit.
         self._sums = self.misfit.new_zeros(len(self.misfit), 1 + self.misfit.shape[1])
@@ -74,7 +80,11 @@ class DualSolver(Solver):
         if self.error == math.inf and self._pending.all():
             self._include(problem.row_ids(self.thinning))
         count = len(self.ids)
-        directions = deflation.rank(self._iterate.shape[1]) if problem.explicit else 0
+        directions = (
+            deflation.rank(self._iterate.shape[1])
+            if problem.explicit and problem.exact_grams
+            else 0
+        )
         tall = directions == self._iterate.shape[1] < count
         if directions and not self._sketched and (tall or self._slow >= 1):
             blocks = problem.blocks(self.ids, self.thinning, 0)
@@ -106,14 +116,16 @@ class DualSolver(Solver):
         peers, slots = self.problem.peers, torch.searchsorted(self.ids, block.ids)
         gap = block.targets - block.apply(self._iterate) - block.noise * self._dual[:, slots]
         gram, step = self._solve(block, gap)
-        if self._deflation is None and peers.size == 1:
+        if self._deflation is None and not self._searches:
             block.add(self._iterate, step)
         else:
-            pushed = torch.zeros_like(self._iterate)
+            if self._pushes is None:
+                self._pushes = torch.empty_like(self._iterate)
+            pushed = self._pushes.zero_()
             block.add(pushed, step)
             peers.total(pushed)
             move = pushed if self._deflation is None else self._deflation.solve(pushed)
-            length = self._length(block, gram, gap, step, (pushed * move).sum(1))
+            length = self._length(block, gram, gap, step, _dots(pushed, move))
             step *= length
             self._iterate.addcmul_(length, move)
         sums = torch.zeros_like(self._sums)
@@ -148,7 +160,7 @@ class DualSolver(Solver):
         self, block: Rows, gram: Tensor, gap: Tensor, step: Tensor, joint: Tensor
     ) -> Tensor:
         """Return the best multiple of all the processes' steps, whose |G's|^2 is `joint`."""
-        if self.problem.peers.size == 1:
+        if not self._searches:
             return step.new_ones(1, 1)
         terms = [gap * step, step.square() * block.noise, (step.double() @ gram).to(step) * step]
         slope, noise, apart = self.problem.peers.total(torch.stack(terms).sum(2))
@@ -241,3 +253,8 @@ class DualSolver(Solver):
             if record["deflation"]:
                 factor, self._anchor = (part.to(self._dual) for part in record["deflation"])
                 self._deflation = Deflation(factor)
+
+
+def _dots(left: Tensor, right: Tensor) -> Tensor:
+    """Return the rows' inner products, with no copy of either."""
+    return torch.stack([a @ b for a, b in zip(left, right, strict=True)])

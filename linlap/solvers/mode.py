@@ -90,6 +90,7 @@ class DualMode(Iteration):
         self.problem = problem
         self._start = torch.zeros_like(problem.centres[0]) if start is None else start
         self._total = self._start.clone()  # J' times the duals
+        self._pulled = torch.empty_like(self._total)
         self._anchor = self._before = self._start
         self._tail = TailAverage(self._before)
         self._pull = 0.0
@@ -103,7 +104,11 @@ class DualMode(Iteration):
         self._sums = self._total.new_zeros(3)  # this sweep's gap, curvature and positions
 
     def _weights(self) -> Tensor:
-        return self._total.lerp(self._anchor, self._pull / (1 + self._pull))
+        """Return the iterate, in memory that the next step overwrites."""
+        if not self._pull:
+            return self._total
+        share = self._pull / (1 + self._pull)
+        return torch.lerp(self._total, self._anchor, share, out=self._pulled)
 
     def advance(self) -> Iterator[float]:
         count, peers = self.problem.n_batches, self.problem.peers
@@ -166,7 +171,7 @@ class DualMode(Iteration):
 
     def _end_sweep(self) -> None:
         gap, curvature, positions = self._sums.tolist()
-        average = self._tail.value
+        average = self._tail.value.clone()
         self.contraction, self._gap = contraction(gap, self._gap), gap
         # The duality gap, and the pull's own gradient, bound the error in the Hessian's norm.
         bound = math.sqrt(2 * self.contraction * max(gap, 0))

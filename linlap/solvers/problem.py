@@ -31,7 +31,7 @@ class Rows(Protocol):
     groups: Tensor  # (rows,), the noise level that each row has
 
     def gram(self) -> Tensor:
-        """Return G G'."""
+        """Return G G', or an estimate of it unless the problem has `exact_grams`."""
 
     def apply(self, weights: Tensor) -> Tensor:
         """Return G z: (k, weights) -> (k, rows)."""
@@ -118,6 +118,8 @@ class Problem(ABC):
     peers: ProcessGroup = ALONE
     # Whether z is held as weights, and not as the coefficients of G's rows.
     explicit: ClassVar[bool] = True
+    # If the blocks' Gram matrices are estimates, a step through them needs a line search.
+    exact_grams = True
     # The gamma of the data that the centres are samples for already, if they are not the prior's.
     known_dimension: float = 0.0
 
@@ -172,4 +174,5 @@ class Size:
     rounds: int = 1  # of tuning, at a guess
     stiff: bool = False  # whether the spectrum is too wide for stochastic steps
     preconditioned: bool = False  # whether the row space's preconditioner can level the spectrum
+    row_numbers: int | None = None  # that a block holds for each row, if it does not write them out
     product_seconds: float = 0.0  # on a typical machine, where that is known

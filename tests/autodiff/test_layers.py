@@ -11,9 +11,10 @@ from torch.nn.utils import prune
 
 import linlap
 from linlap import models
-from linlap.autodiff import affine, choices, layerwise
+from linlap.autodiff import affine, choices, factors, layerwise
 from linlap.autodiff import jacobian as jacobians
 from linlap.autodiff.network import Network
+from linlap.laplace import factored_rows
 
 import dense
 import trained
@@ -137,6 +138,8 @@ def test_rows_and_products_are_the_dense_ones(case, weights, as_if_large, monkey
         monkeypatch.setitem(jacobians._LOOP_FLOPS, "cpu", 0)
         monkeypatch.setitem(layerwise._PIECE, "cpu", 200)
         monkeypatch.setattr(layerwise, "_SHARING_FLOPS", 0)
+        monkeypatch.setattr(jacobians, "WIDE_WEIGHT", 0)
+        monkeypatch.setattr(affine.Convolution, "_is_wide", lambda self, *_: self.has_patches)
     build, by_layer = CASES[case]
     model, shape = build()
     x = torch.randn(7, *shape).double()
@@ -155,6 +158,80 @@ def test_a_weight_that_later_examples_use_in_another_way():
     jacobian = linearised(model, x)
     assert jacobian._choices.layerwise is not None
     assert max(errors(jacobian, model, x + 200)) < 1e-9
+
+
+def block_errors(jacobian, model, x, dtype=None):
+    """Return those of a factored block's two products, and of its Gram matrix."""
+    network, examples = jacobian.network, torch.tensor([0, 0, 0, 2, 3, 3, 6])
+    matrix = dense.jacobian(model, list(network.weights), x)[1]
+    cotangents, scale = torch.randn(matrix.shape[:2]).to(x), torch.rand(network.size).to(x)
+    rows = torch.einsum("nc,ncp->np", cotangents.double(), matrix[examples]) * scale
+    factoring = factored_rows.choose(jacobian, 2)
+    writer = factored_rows.FactoredWriter(jacobian, factoring, scale, 9, dtype or x.dtype)
+    for parts in ([slice(0, 7)], [slice(0, 2), slice(2, 7)]):  # the second reuses the memory
+        for part in parts:
+            writer.write(None, lambda _, p=part: (x, cotangents[p], examples[p]), part.start)
+        block = writer.block(examples, x.new_zeros(2, 7), None, None)
+    vectors, values = torch.randn(2, network.size).to(x), torch.randn(2, 7).to(x)
+    moved = vectors.clone()
+    block.add(moved, values)
+    pairs = [
+        (block.apply(vectors), vectors.double() @ rows.T),
+        (moved - vectors, values.double() @ rows),
+        (block.gram(), rows @ rows.T),
+    ]
+    return [dense.relative_error(*pair) for pair in pairs]
+
+
+@pytest.fixture
+def factored(monkeypatch):
+    for name, value in trained.ALWAYS_FACTORED.items():
+        monkeypatch.setattr(factored_rows, name, value)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("case", CASES)
+def test_factored_rows_are_the_dense_ones(case, factored, monkeypatch):
+    monkeypatch.setattr(factors, "SKETCH_GROUPS", 1)
+    monkeypatch.setattr(layerwise, "_SHARING_FLOPS", 0)
+    build, by_layer = CASES[case]
+    model, shape = build()
+    x = torch.randn(7, *shape).double()
+    jacobian = linearised(model.double(), x)
+    jacobian._working = 6 * jacobian.example_bytes  # three rows to a call
+    if by_layer:
+        assert max(block_errors(jacobian, model, x)) < 1e-9
+    else:
+        assert factored_rows.choose(jacobian, 2) is None
+
+
+def test_a_sketch_estimates_the_gram_matrix_and_leaves_the_products_alone(factored):
+    model, x = trained.mlp(300, 200, 3), torch.randn(7, 300)
+    *products, gram = block_errors(linearised(model, x), model, x)
+    assert max(products) < 1e-5 < gram < 0.25
+    assert 1e-4 < max(block_errors(linearised(model, x), model, x, torch.bfloat16)[:2]) < 0.015
+
+
+def test_factored_blocks_take_rows_that_have_no_factors(factored, monkeypatch):
+    def forward(x, a, b):
+        return b(a(x) if x.abs().max() < 99 else (x * a.weight[0]).sin())
+
+    monkeypatch.setattr(factors, "SKETCH_GROUPS", 1)
+    monkeypatch.setattr(factored_rows, "_WHOLE_ROWS", 2)
+    model, x = with_layer(forward)()[0].double(), torch.randn(7, 4).double()
+    jacobian = linearised(model, x)
+    assert max(block_errors(jacobian, model, x + 200)) < 1e-9
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_wide_convolution_gives_torchs_values_in_torchs_layout(layout):
+    layer = nn.Conv2d(300, 400, 3, 2, 1)
+    x = torch.randn(2, 300, 3, 4).contiguous(memory_format=layout)
+    operation = affine.recognise(F.conv2d, (x, layer.weight, layer.bias, 2, 1), {})[0]
+    assert operation._is_wide(x, layer.weight)
+    found, expected = operation(x, layer.weight, layer.bias), layer(x)
+    torch.testing.assert_close(found, expected)
+    assert found.stride() == expected.stride()
 
 
 def test_bfloat16_is_used_where_it_pays_and_keeps_two_digits(monkeypatch):

@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import linlap
 from linlap.gp import matrix
+from linlap.laplace import factored_rows
 from linlap.runtime import processes
 from linlap.solvers.resuming import StateFile
 
@@ -59,6 +61,9 @@ def everything(rank, size, folder):
         scores = linlap.evaluate(posterior, test, distributed=distributed, progress=False)
         found[name] = torch.tensor([*scores.linlap.values(), scores.n_examples])
         found[f"work {name}"] = torch.tensor(sum(seen))
+
+    with mock.patch.multiple(factored_rows, **trained.ALWAYS_FACTORED):
+        found |= summary("factored", trained.fit(model, (x, y), **TUNED))
 
     matrix._KEPT = 0
     x, y, points = process_data()

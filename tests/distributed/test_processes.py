@@ -66,9 +66,9 @@ def check_stochastic(found, solver):
     assert dense.relative_error(found[solver], dense.flat(exact.weight_samples)) < 0.1
 
 
-@pytest.mark.parametrize("solver", ["dual", "sgd", "cg", "exact"])
+@pytest.mark.parametrize("solver", ["dual", "factored", "sgd", "cg", "exact"])
 def test_a_shared_fit_gives_what_one_process_gives(ranks, solver):
-    if solver in ("dual", "sgd"):
+    if solver in ("dual", "factored", "sgd"):
         check_stochastic(ranks[0], solver)
     else:
         alone = trained.fit(*trained.blobs()[:2], solver=solver, n_samples=8)

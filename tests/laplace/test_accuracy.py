@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from linlap.laplace import factored_rows
+
 import dense
 import trained
 from trained import fit
@@ -37,6 +39,25 @@ def test_default_classification_fit_matches_the_dense_posterior(solver, prior):
     )
     expected = dense.variance(at_test, dense.covariance(curvature, alpha * shape))
     assert dense.median_error(posterior.predict(x_test[:200]).variance, expected) < 0.12
+
+
+@pytest.mark.parametrize("noise", [None, 1.0, 0.003])
+def test_factored_rows_give_the_exact_samples(noise, monkeypatch):
+    for name, value in trained.ALWAYS_FACTORED.items():
+        monkeypatch.setattr(factored_rows, name, value)
+    blocks, block = [], factored_rows.FactoredWriter.block
+    monkeypatch.setattr(
+        factored_rows.FactoredWriter, "block", lambda *a: blocks.append(1) or block(*a)
+    )
+    model, x = trained.mlp(100, 100, 1 if noise else 3), torch.randn(300, 100)
+    data = x, model(x).detach() if noise else model(x).argmax(1)
+    likelihood = "regression" if noise else "classification"
+    found, exact = (
+        trained.fit_fixed(model, data, likelihood, noise_std=noise, **options)
+        for options in ({"solver": "dual", "tolerance": 0.01}, {})
+    )
+    assert blocks and found.converged
+    assert dense.relative_error(*(dense.flat(p.weight_samples) for p in (found, exact))) < 0.01
 
 
 def test_g_prior_is_the_diagonal_of_the_curvature():

@@ -16,7 +16,6 @@ from linlap.autodiff.network import Network
 from linlap.data.sources import open_source
 from linlap.laplace import kept_rows, sampling
 from linlap.laplace.prior import Hyperparameters
-from linlap.laplace.problem import LinearisedProblem
 from linlap.likelihoods import Categorical
 from linlap.solvers.mode import DualMode
 
@@ -185,12 +184,10 @@ def test_rounding_in_a_long_sum_does_not_turn_a_large_model_off_the_fast_path():
 
 @pytest.mark.parametrize(("room", "saving"), [(2**31, 0.5), (24_000, 0.5), (12_000, 0.7)])
 def test_kept_rows_save_gradients_and_keep_the_answer(room, saving, monkeypatch):
-    rows, write = [], LinearisedProblem._write_rows
-    monkeypatch.setattr(
-        LinearisedProblem, "_write_rows", lambda *a: rows.append(len(a[-1])) or write(*a)
-    )
+    rows, write = [], Jacobian.write_rows
+    monkeypatch.setattr(Jacobian, "write_rows", lambda *a: rows.append(len(a[2])) or write(*a))
     model, train, (x, _) = trained.blobs()
-    options = {"solver": "dual", "n_samples": 8}
+    options = {"solver": "dual", "n_samples": 8, "prior": "isotropic"}
     expected, computed = trained.fit(model, train, **options).predict(x), sum(rows)
     rows.clear()
     monkeypatch.setattr(kept_rows, "_LEAST_FLOPS", 0)
