@@ -27,6 +27,7 @@ parser.add_argument("--paper", action="store_true", help="train the 3x3-stem net
 parser.add_argument("--pixels", type=int, default=48, help="what timm's network sees")
 parser.add_argument("--samples", type=int, default=8)
 parser.add_argument("--passes", type=float, help="stop the fit after this many")
+parser.add_argument("--dry-run", action="store_true", help="only estimate what the fit will cost")
 parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
 checkpoint = args.out / "resnet18.safetensors"
@@ -42,17 +43,14 @@ if not checkpoint.exists():
     train(model.to(args.device), checkpoint, args, pretrained=not args.paper)
 model = linlap.load_checkpoint(model, checkpoint).to(args.device)
 
+job = model, models.cifar_data(args.data, "train", args.limit), "classification"
 # This tolerance keeps half as many rows as the default. Its error is far below that of 8 samples.
-posterior = linlap.fit(
-    model,
-    models.cifar_data(args.data, "train", args.limit),
-    "classification",
-    n_samples=args.samples,
-    tolerance=0.25,
-    max_passes=args.passes,
-    max_memory_gib=10 if args.device == "cpu" else None,
-    state=args.out / "state",
-)
+memory = 10 if args.device == "cpu" else None
+options = {"n_samples": args.samples, "tolerance": 0.25, "max_memory_gib": memory}
+if args.dry_run:
+    print(linlap.estimate(*job, **options))
+    raise SystemExit
+posterior = linlap.fit(*job, **options, max_passes=args.passes, state=args.out / "state")
 posterior.save(args.out / "posterior.safetensors")
 print(posterior, *posterior.history, sep="\n")
 usage = resource.getrusage(resource.RUSAGE_SELF)
