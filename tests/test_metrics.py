@@ -161,3 +161,16 @@ def test_shifts():
     )
     assert torch.equal(shifts.translate(images, 1, -2)[..., 1:, :-2], images[..., :-1, 2:])
     assert len(torch.stack(shifts.mirrored_views(images)).unique(dim=0)) == 10
+
+
+def test_anchors_from_many_batches_share_their_calls_and_keep_their_targets():
+    posterior, (x, y), sizes = trained.blobs_posterior(), trained.blobs()[2], []
+    x, y = x.repeat(4, 1), y.repeat(4)
+
+    def views(inputs):
+        sizes.append(len(inputs))
+        return [inputs] * 10
+
+    found = linlap.evaluate(posterior, (x, y), views=views, progress=False)
+    assert sizes == [200]
+    assert found.plain["views_ll_2"] == pytest.approx(-10 * found.plain["nll"], rel=0.35)

@@ -1,12 +1,15 @@
 """`linlap.evaluate`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from linlap.autodiff.inputs import Inputs, take
+from linlap.data.sources import Pair
 from linlap.evaluation import shifts
 from linlap.evaluation.metrics import Evaluation, Scorer
 from linlap.laplace.posterior import Posterior
@@ -54,6 +57,8 @@ def evaluate(
         wanted = min(_ANCHORS, max(20, source.n_examples // 5))
         anchors, seen = set(seeding.permutation(source.n_examples, "anchors")[:wanted]), 0
         batches = source.read(range(len(source)))
+        waiting: list[Pair] = []
+        largest = 0
         for inputs, targets in tqdm(
             batches, "evaluating", len(source), disable=not (progress and members.leads), delay=1
         ):
@@ -64,10 +69,25 @@ def evaluate(
                 images = isinstance(inputs, Tensor) and inputs.ndim == 4
                 views = shifts.shifted_views if classifier and images else None
             chosen = [index for index in range(len(targets)) if seen + index in anchors]
-            seen += len(targets)
+            seen, largest = seen + len(targets), max(largest, len(targets))
             if callable(views) and chosen:
-                scorer.add_views(
-                    [posterior._predict(x, group=members) for x in views(take(inputs, chosen))],
-                    targets[chosen],
-                )
+                waiting.append((take(inputs, chosen), targets[chosen]))
+        for inputs, targets in _pooled(waiting, largest):
+            assert callable(views)
+            scorer.add_views([posterior._predict(x, group=members) for x in views(inputs)], targets)
     return scorer.result()
+
+
+def _pooled(pairs: list[Pair], size: int) -> Iterator[Pair]:
+    """Join batches of tensors of one shape, since a call reads all the samples however small."""
+
+    def shape(pair: Pair) -> object:
+        inputs, targets = pair
+        return (inputs.shape[1:], targets.shape[1:]) if isinstance(inputs, Tensor) else id(pair)
+
+    for _, alike in groupby(pairs, shape):
+        inputs, targets = zip(*alike, strict=True)
+        if len(inputs) == 1:
+            yield inputs[0], targets[0]
+        else:
+            yield from zip(*(torch.cat(x).split(size) for x in (inputs, targets)), strict=True)

@@ -54,13 +54,17 @@ class Posterior:
         self.spread = 1.0
         self.notes: dict[str, Any] = {}  # the user's own JSON, saved with the posterior
         self._network = network
-        self._samples = samples
         self._prior_std = prior_std
         self._provenance = provenance
-        self._predictive = predictive or Predictive()
+        self._hold(samples, predictive or Predictive())
         self._calibration: calibration.Calibration | None = None
         self._row_weights: Tensor | None = None  # of the training data, for further solves
         self._jacobians: dict[tuple[Any, ...], SharedJacobian] = {}
+
+    def _hold(self, samples: Tensor, predictive: Predictive) -> None:
+        """Keep the samples beside the mode, so that no prediction has to copy them."""
+        self._predictive, self._vectors = predictive, predictive.vectors(samples)
+        self._samples = self._vectors[: len(samples)]
 
     def __repr__(self) -> str:
         return (
@@ -171,10 +175,10 @@ class Posterior:
             if not total:
                 raise ValueError("There are no inputs to predict at: the batch is empty.")
             jacobian = self._jacobian(inputs).among(group)
-            means, deviations, vectors = [], [], self._predictive.vectors(self._samples)
+            means, deviations = [], []
             for start in range(0, total, jacobian.capacity):
                 part = take(inputs, slice(start, start + jacobian.capacity))
-                mean, deviation = jacobian.predict(part, vectors, approximate)
+                mean, deviation = jacobian.predict(part, self._vectors, approximate)
                 checks.check_outputs(mean)
                 means.append(mean.to(self._network.model_device))
                 deviations.append(deviation.to(self._network.model_device))
@@ -235,7 +239,7 @@ class Posterior:
         with self._continuing(limits, distributed, "add_samples", n_samples) as further:
             samples, outcome = further.more_samples(data, n_samples)
         outcome.warn()
-        self._samples = torch.cat([self._samples, samples])
+        self._hold(torch.cat([self._samples, samples]), self._predictive)
         # The conformal scores were those of other predictions.
         self._calibration = self._calibration and replace(self._calibration, scores=None)
         self.converged &= outcome.shortfall is None
@@ -271,7 +275,8 @@ class Posterior:
             if self._predictive.shrinkage is not None:
                 rule = measure(new.data, new.samples, new.mode, new.provenance.seed)
         new.outcome.warn()
-        self._samples, self._provenance, self._predictive = new.samples, new.provenance, rule
+        self._hold(new.samples, rule)
+        self._provenance = new.provenance
         self._row_weights, self.history = new.data.source.row_weights, [*self.history, new.summary]
         self.temperature, self.spread, self._calibration = 1.0, 1.0, None
         self.converged &= new.outcome.shortfall is None
