@@ -15,6 +15,7 @@ from linlap.autodiff.jacobian import Jacobian
 from linlap.autodiff.network import Network
 from linlap.data.sources import open_source
 from linlap.laplace import kept_rows, sampling
+from linlap.laplace import problem as problems
 from linlap.laplace.prior import Hyperparameters
 from linlap.likelihoods import Categorical
 from linlap.solvers.mode import DualMode
@@ -184,10 +185,12 @@ def test_rounding_in_a_long_sum_does_not_turn_a_large_model_off_the_fast_path():
 
 @pytest.mark.parametrize(("room", "saving"), [(2**31, 0.5), (24_000, 0.5), (12_000, 0.7)])
 def test_kept_rows_save_gradients_and_keep_the_answer(room, saving, monkeypatch):
-    rows, write = [], Jacobian.write_rows
-    monkeypatch.setattr(Jacobian, "write_rows", lambda *a: rows.append(len(a[2])) or write(*a))
+    rows, describe = [], problems._cotangents
+    monkeypatch.setattr(
+        problems, "_cotangents", lambda *a: rows.append(len(a[1][a[2]])) or describe(*a)
+    )
     model, train, (x, _) = trained.blobs()
-    options = {"solver": "dual", "n_samples": 8, "prior": "isotropic"}
+    options = {"solver": "dual", "n_samples": 8}
     expected, computed = trained.fit(model, train, **options).predict(x), sum(rows)
     rows.clear()
     monkeypatch.setattr(kept_rows, "_LEAST_FLOPS", 0)
