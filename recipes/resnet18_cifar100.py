@@ -44,8 +44,8 @@ if not checkpoint.exists():
 model = linlap.load_checkpoint(model, checkpoint).to(args.device)
 
 job = model, models.cifar_data(args.data, "train", args.limit), "classification"
-# This tolerance keeps half as many rows as the default. Its error is far below that of 8 samples.
 memory = 10 if args.device == "cpu" else None
+# This tolerance keeps half as many rows as the default. Its error is far below that of 8 samples.
 options = {"n_samples": args.samples, "tolerance": 0.25, "max_memory_gib": memory}
 if args.dry_run:
     print(linlap.estimate(*job, **options))

@@ -35,13 +35,13 @@ class Linear:
 
     def weight_rows(self, gradient: Tensor, x: Tensor, weight: Tensor, total: int) -> Tensor:
         """Return the weight's gradient for each of `total` examples."""
-        left, right = (values.reshape(total, -1, values.shape[-1]) for values in (gradient, x))
+        left, right = (self.by_position(values, total) for values in (gradient, x))
         if self.transposed:
             left, right = right, left
         return left.mT * right if left.shape[1] == 1 else left.mT @ right
 
     def bias_rows(self, gradient: Tensor, total: int) -> Tensor:
-        return gradient.reshape(total, -1, gradient.shape[-1]).sum(1)
+        return self.by_position(gradient, total).sum(1)
 
     @property
     def has_patches(self) -> bool:

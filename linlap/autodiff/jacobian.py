@@ -269,10 +269,8 @@ class Jacobian:
         layerwise = self._choices.layerwise
         assert layerwise is not None
         for part in _parts(len(examples), self._pairs(inputs) // 2):
-            own, take_factors = (
-                {name: x[part] for name, x in slots.items()},
-                partial(keep, part.start),
-            )
+            own = {name: x[part] for name, x in slots.items()}
+            take_factors = partial(keep, part.start)
             layerwise.write(
                 inputs, examples[part], cotangents[part], scale, own, dtype, take_factors
             )

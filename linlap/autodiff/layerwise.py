@@ -57,11 +57,8 @@ class Layerwise:
         keep: Keep | None = None,
     ) -> None:
         """Fill the slots with their weights' rows, and hand `keep` the factors of the others."""
-        scales, gains, total = (
-            self._folded(scale, dtype),
-            self._forward.folding.gains,
-            len(examples),
-        )
+        scales, gains = self._folded(scale, dtype), self._forward.folding.gains
+        total = len(examples)
         filled, repeats = dict.fromkeys(slots, 0), keep and _repeats(examples)
 
         def write(name: str, part: slice, rows: Tensor) -> None:
