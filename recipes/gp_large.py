@@ -9,7 +9,6 @@ header, and the target last. The hyper-parameters are learnt from the marginal l
 """
 
 import argparse
-import resource
 import time
 import warnings
 
@@ -17,6 +16,8 @@ import numpy as np
 import torch
 
 import linlap
+
+from benchmarks.timing import peak_gib
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", help="a CSV file of numbers")
@@ -78,5 +79,5 @@ for solver in args.solver:
         print(f"  peak memory of the GPU: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
         torch.cuda.reset_peak_memory_stats()
     else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        peak = peak_gib()
         print(f"  peak memory so far: {peak:.2f} GiB", flush=True)

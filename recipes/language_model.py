@@ -6,7 +6,6 @@ The text is that of texts.py: quotations on computers, and for another domain, s
 """
 
 import argparse
-import resource
 import time
 
 import torch
@@ -18,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import linlap
 
 import texts
+from benchmarks.timing import peak_gib
 
 parser = argparse.ArgumentParser(description=__doc__)
 texts.add_folder_option(parser)
@@ -60,7 +60,7 @@ forward = time.process_time() - start
 start = time.process_time()
 posterior = linlap.fit(model, loader, "classification", n_samples=args.samples)
 passes = (time.process_time() - start) / forward
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+peak = peak_gib()
 print(f"{posterior}\nfit: {passes:.0f} forward passes, peak memory {peak:.1f} GiB", flush=True)
 
 signals: dict[str, list[float]] = {"plain entropy": [], "entropy": [], "mutual information": []}

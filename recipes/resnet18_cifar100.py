@@ -8,7 +8,7 @@ that has not converged.
 """
 
 import argparse
-import resource
+import time
 from pathlib import Path
 
 import timm
@@ -18,6 +18,7 @@ from torch import nn
 import linlap
 from linlap import models
 
+from benchmarks.timing import peak_gib
 from train_cifar import add_training_options, train
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -53,9 +54,8 @@ if args.dry_run:
 posterior = linlap.fit(*job, **options, max_passes=args.passes, state=args.out / "state")
 posterior.save(args.out / "posterior.safetensors")
 print(posterior, *posterior.history, sep="\n")
-usage = resource.getrusage(resource.RUSAGE_SELF)
-print(f"so far: {(usage.ru_utime + usage.ru_stime) / 60:.0f} minutes of CPU time", flush=True)
+print(f"so far: {time.process_time() / 60:.0f} minutes of CPU time", flush=True)
 
 test = models.cifar_data(args.data, "test", args.limit)
 print(linlap.evaluate(posterior, test, views=linlap.shifts.mirrored_views))
-print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")
+print(f"peak memory: {peak_gib():.1f} GiB")

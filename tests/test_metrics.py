@@ -164,13 +164,19 @@ def test_shifts():
 
 
 def test_anchors_from_many_batches_share_their_calls_and_keep_their_targets():
-    posterior, (x, y), sizes = trained.blobs_posterior(), trained.blobs()[2], []
+    posterior, (x, y), anchors = trained.blobs_posterior(), trained.blobs()[2], []
     x, y = x.repeat(4, 1), y.repeat(4)
 
     def views(inputs):
-        sizes.append(len(inputs))
+        anchors.append(inputs)
         return [inputs] * 10
 
     found = linlap.evaluate(posterior, (x, y), views=views, progress=False)
-    assert sizes == [200]
-    assert found.plain["views_ll_2"] == pytest.approx(-10 * found.plain["nll"], rel=0.35)
+    assert [len(inputs) for inputs in anchors] == [200]
+    targets = y[(anchors[0][:, None] == x).all(-1).int().argmax(1)]
+    together = posterior.predict(anchors[0])
+    expected = metrics.score(together, targets, views=[together] * 10)
+    for column in ("plain", "linlap"):
+        assert getattr(found, column)["views_ll_2"] == pytest.approx(
+            getattr(expected, column)["views_ll_2"], rel=1e-4
+        )

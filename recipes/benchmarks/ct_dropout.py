@@ -7,7 +7,6 @@ Times are the process's CPU time.
 """
 
 import argparse
-import resource
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,8 @@ import linlap
 from linlap import imaging, tomography
 from linlap.autodiff.jacobian import Jacobian
 from linlap.autodiff.network import Network
+
+from timing import peak_gib
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--folder", type=Path, default=Path("ct-run"))
@@ -94,4 +95,4 @@ for rate in args.rates:
     floors = torch.logspace(-6, -1, 21)
     widened = [replace(prediction, known_variance=prediction.variance + floor) for floor in floors]
     report("  with the best floor", max(widened, key=lambda p: imaging.log_likelihood(p, truth)), 0)
-print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
+print(f"peak memory: {peak_gib():.2f} GiB")

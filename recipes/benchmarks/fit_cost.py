@@ -8,7 +8,6 @@ thread times the plain network throughout, and each stretch of the fit is divide
 
 import argparse
 import copy
-import resource
 import threading
 import time
 from pathlib import Path
@@ -17,6 +16,8 @@ import torch
 
 import linlap
 from linlap import models
+
+from timing import peak_gib
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, default=Path("data/cifar100"))
@@ -60,7 +61,7 @@ finished.set()
 timer.join()
 seconds = sum(spent for spent, _ in stretches)
 passes = sum(spent / forward for spent, forward in stretches)
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+peak = peak_gib()
 print(posterior, *posterior.history, sep="\n")
 print(f"fit: {seconds:.0f} s = {passes:.1f} forward passes, peak memory {peak:.2f} GiB")
 if args.out:

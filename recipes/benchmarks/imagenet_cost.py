@@ -7,7 +7,6 @@ scikit-learn's two photographs, labelled with the network's own guesses.
 """
 
 import argparse
-import resource
 import time
 
 import timm
@@ -17,6 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.transforms import v2
 
 import linlap
+
+from timing import peak_gib
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="resnet18.a1_in1k")
@@ -50,7 +51,7 @@ row, mode = (
     busy * found.sample_pass_seconds / found.rows,
     busy * found.mode_pass_seconds / len(data),
 )
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+peak = peak_gib()
 print(f"{found.n_weights:,} weights, {forward / 1e9:.1f} GFLOP a forward pass")
 print(f"a block of {found.block_rows} rows: {row * found.block_rows:.1f} s")
 print(f"the mode: {mode:.2f} s an image")

@@ -8,13 +8,14 @@ own, from a dataset that makes its examples on demand and so takes no memory its
 
 import argparse
 import multiprocessing
-import resource
 import time
 
 import torch
 from torch import Tensor, nn
 
 import linlap
+
+from timing import peak_gib
 
 
 class Blobs(torch.utils.data.Dataset):
@@ -44,7 +45,7 @@ def measure(size: int) -> tuple[float, float, float]:
     linlap.fit(model, Blobs(20), "classification", prior_precision=1, progress=False)  # warm-up
     start = time.process_time()
     posterior = linlap.fit(model, Blobs(size), "classification", solver="dual", progress=False)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    peak = 1024 * peak_gib()
     return time.process_time() - start, posterior.history[-1].passes, peak
 
 

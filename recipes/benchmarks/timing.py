@@ -1,9 +1,21 @@
-"""Timing for the benchmarks beside this file."""
+"""Time and memory, as the recipes and benchmarks measure them."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 
+import psutil
 from torch import Tensor
+
+
+def peak_gib() -> float:
+    """Return the most memory that this process has held. psutil knows that on Windows only."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 2**30
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
 
 
 def seconds_per_image(

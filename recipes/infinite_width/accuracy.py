@@ -3,8 +3,9 @@
 python recipes/infinite_width/accuracy.py --data data --largest 50000
 """
 
-import resource
+import sys
 import time
+from pathlib import Path
 
 from matplotlib.figure import Figure
 
@@ -12,6 +13,9 @@ from linlap import gp
 from linlap.kernels import NNGP
 
 import images
+
+sys.path.append(str(Path(__file__).parents[1]))
+from benchmarks.timing import peak_gib
 
 CASES = [  # data, training images, kernel, published accuracy
     ("mnist", 1000, NNGP(20, "relu", 1.45, 0.28), 0.9279),
@@ -39,7 +43,7 @@ for name, size, kernel, published in (case for case in CASES if case[1] <= args.
     seconds = time.process_time() - start
     found = images.accuracy(posterior.mean(x_test), labels_test)
     title = f"{name} {size:,}, {kernel.activation}"
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    peak = peak_gib()
     print(
         f"{title}: {found:.4f} (published {published}); {posterior.solver}, {seconds:.0f} s, "
         f"peak so far {peak:.1f} GiB",

@@ -4,7 +4,7 @@ python recipes/infinite_width/comparison.py --data data --sizes 1000 3000 10000
 """
 
 import multiprocessing
-import resource
+import sys
 import time
 from itertools import product
 from pathlib import Path
@@ -15,6 +15,9 @@ from linlap import gp
 from linlap.kernels import NNGP, NTK, RBF, Kernel
 
 import images
+
+sys.path.append(str(Path(__file__).parents[1]))
+from benchmarks.timing import peak_gib
 
 CANDIDATES = {
     "NNGP": [NNGP(depth, "relu", 2.0, bias) for depth, bias in product((1, 3, 10), (0.05, 1.0))],
@@ -32,7 +35,7 @@ def score(data: Path, kernel: Kernel, noise_std: float, size: int, test: bool) -
     posterior = gp.fit(kernel, x, gp.class_targets(labels), noise_std=noise_std, progress=False)
     seconds = time.process_time() - start
     found = images.accuracy(posterior.mean(points), answers)
-    return [found, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20]
+    return [found, seconds, peak_gib()]
 
 
 if __name__ == "__main__":
