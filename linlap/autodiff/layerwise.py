@@ -138,8 +138,8 @@ class Layerwise:
                 repeats, change = _repeats(examples), parts[names[0]]
                 x = pick(x, repeats.first, total).reshape(-1, x.shape[-1]).to(vectors.dtype)
                 moves = x.expand(count, -1, -1) @ (change if operation.transposed else change.mT)
-                moves = moves.view(count, len(repeats.first), -1)[:, repeats.examples]
-                products.add_((moves * gradient.reshape(total, -1)).sum(2))
+                moves = moves.view(count, len(repeats.first), -1)
+                products.add_(_inner_products(moves, gradient.reshape(total, -1), repeats))
                 names = [None, names[1]]
             _form_rows(names, call, gradient, total, multiply)
 
@@ -184,6 +184,17 @@ class Layerwise:
 def _repeats(examples: Tensor) -> Repeats:
     _, inverse, counts = examples.unique_consecutive(return_inverse=True, return_counts=True)
     return Repeats(counts.cumsum(0) - counts, inverse)
+
+
+def _inner_products(moves: Tensor, gradients: Tensor, repeats: Repeats) -> Tensor:
+    """Return each row's gradient times its example's moves: (k, examples, width) -> (k, rows).
+
+    One matrix product for each example spares a copy of the moves for each row.
+    """
+    places = torch.arange(len(gradients), device=moves.device) - repeats.first[repeats.examples]
+    by_example = moves.new_zeros(moves.shape[1], int(places.max()) + 1, moves.shape[2])
+    by_example[repeats.examples, places] = gradients.to(moves.dtype)
+    return (by_example @ moves.permute(1, 2, 0))[repeats.examples, places].T
 
 
 def _is_cheaper_without_rows(

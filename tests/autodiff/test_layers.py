@@ -312,3 +312,15 @@ def test_merged_products_keep_three_digits_whatever_the_samples_scale(monkeypatc
         assert 1e-5 < dense.relative_error(found[index], expected[index]) < 3e-3
         assert dense.relative_error(exact[index], expected[index]) < 1e-5
     assert not found[3].any()
+
+
+@pytest.mark.parametrize("shape", [(120,), (1, 120)])
+def test_reverse_products_of_examples_with_unequal_numbers_of_rows(shape):
+    model = nn.Sequential(nn.Linear(120, 100), nn.Tanh(), nn.Flatten(), nn.Linear(100, 3)).double()
+    x, examples = torch.randn(7, *shape).double(), torch.tensor([0, 2, 2, 2, 3, 3, 6])
+    jacobian = linearised(model, x)
+    matrix = dense.jacobian(model, list(jacobian.network.weights), x)[1]
+    cotangents, vectors = torch.randn(7, 3).double(), torch.randn(5, matrix.shape[2]).double()
+    found = jacobian._choices.layerwise.apply(x, examples, cotangents, vectors, x.dtype)
+    expected = torch.einsum("nc,ncp,kp->kn", cotangents, matrix[examples], vectors)
+    assert dense.relative_error(found, expected) < 1e-12
