@@ -41,7 +41,8 @@ class CGSolver(Solver):
         memory = 8 * _VECTORS * size.rows * size.columns + size.system_bytes
         # A kernel's preconditioner and first steps give little, where the dual solver's give much.
         least = 0 if size.explicit else 20
-        return Cost(2 * passes[0] * size.product_flops, memory, passes, least)
+        usual = passes[0] if size.preconditioned else passes[1]
+        return Cost(2 * usual * size.product_flops, memory, passes, least)
 
     def advance(self) -> Iterator[float]:
         noise = self._system.row_noise()

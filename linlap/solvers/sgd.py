@@ -19,6 +19,7 @@ SHORTEST_RUN, LONGEST_RUN = 48, 2048
 _NOISY, _HARMFUL = 0.8, 0.5
 _SLOW = 0.4  # a run that leaves more of the gradient than this is too short for its exact pass
 _POWER_BATCHES, _POWER_STEPS = 4, 8  # enough to find the top eigenvalue within a factor of two
+_USUAL_PASSES = 400  # tuned fits of small networks take from 40 to over 500
 
 
 class SGDSolver(Solver):
@@ -45,9 +46,9 @@ class SGDSolver(Solver):
 
     @classmethod
     def cost(cls, size: Size) -> Cost:
-        passes = (400, 1600) if size.stiff else (40, 160)
+        passes = (_USUAL_PASSES, 1600) if size.stiff else (100, 1000)
         numbers = size.columns * (3 * size.weights + 4 * size.batch_outputs)
-        return Cost(2 * passes[0] * size.product_flops, size.itemsize * numbers, passes)
+        return Cost(2 * _USUAL_PASSES * size.product_flops, size.itemsize * numbers, passes)
 
     def advance(self) -> Iterator[float]:
         if not self.step_size:

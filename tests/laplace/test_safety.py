@@ -172,6 +172,16 @@ def test_auto_picks_by_cost():
         )
 
 
+@pytest.mark.parametrize(("outputs", "likelihood"), [(10, "classification"), (16, "regression")])
+def test_auto_takes_the_dual_solver_for_an_mlp_with_several_uncertain_outputs(outputs, likelihood):
+    model, x = trained.mlp(16, 64, 64, outputs), torch.randn(2000, 16)
+    y = model(x).detach() + 0.01 * torch.randn(2000, outputs)
+    y = y.argmax(1) if likelihood == "classification" else y
+    with pytest.warns(linlap.ConvergenceWarning):
+        posterior = fit(model, (x, y), likelihood, max_minutes=1e-6)
+    assert posterior.solver == "dual"
+
+
 def test_the_model_and_the_random_state_are_left_as_found():
     model, train, test = trained.digits()
     model = copy.deepcopy(model).train()
