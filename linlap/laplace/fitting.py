@@ -56,7 +56,8 @@ def fit(
     Args:
         model: A trained network. It is copied, and left as it is.
         data: Its training data without augmentation: a DataLoader, a Dataset, (inputs, targets)
-            or an iterable of batches.
+            or an iterable of batches. From a small part of it, predictions can be worse than the
+            network's own.
         likelihood: "classification", "binary", "regression", "heteroscedastic", "poisson", or an
             object from `linlap.likelihoods`.
         weights: Which are uncertain: "last_layer", or names and globs. By default the trainable

@@ -24,6 +24,7 @@ from zoo_networks import CLASSIFIERS, REGRESSORS, Entry
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, default=Path("data"))
 parser.add_argument("--split", choices=["validation", "test"], default="test")
+parser.add_argument("--share", type=float, default=1.0, help="of the training data to fit on")
 args = parser.parse_args()
 
 
@@ -31,7 +32,8 @@ def run(entry: Entry, likelihood: str) -> tuple[linlap.Posterior, Tensor, Tensor
     """Return the posterior, the held-out pair, the unfamiliar inputs, and how the fit went."""
     train, held_out, unfamiliar = entry.data(args.data, args.split)
     model, start = entry.train(*train), time.process_time()
-    posterior = linlap.fit(model, train, likelihood, weights=entry.weights, progress=False)
+    given = tuple(part[: round(args.share * len(part))] for part in train)
+    posterior = linlap.fit(model, given, likelihood, weights=entry.weights, progress=False)
     ending = f"{time.process_time() - start:.0f}"
     return posterior, *held_out, unfamiliar, ending if posterior.converged else "not converged"
 
