@@ -20,6 +20,7 @@ _FACTORED_NUMBERS, _FACTORED_ROWS = 320_000_000, (32, 256)
 _TILE = 16  # the products of a block of 14 rows take twice as long as those of 16
 _PRODUCT_PASSES = 6  # a row, or a pair of products, takes as long as this many forward passes
 _WRITING_FLOPS = 200  # for each weight: writing out a row is bound by memory
+_FLOPS_PER_SECOND = {"cpu": 3e10, "cuda": 3e12}  # in products, on one typical core and on a GPU
 _ROUNDS = 10  # of tuning, for a solver that is exact in each
 _SPARE_BYTES = 2**30  # a user would rather wait than have a fit take more than this beyond need
 # With an operator the spectrum is too wide for stochastic steps, unless there are so many batches.
@@ -37,6 +38,8 @@ def size(data: TrainingSet, n_samples: int, block_rows: int) -> Size:
         numbers += 2 * data.n_outputs
     itemsize, product = jacobian.network.dtype.itemsize, _PRODUCT_PASSES * jacobian.example_flops
     few_measurements = data.has_operator and data.n_batches < _MANY_BATCHES
+    product_flops = data.n_examples * columns * product
+    speed = _FLOPS_PER_SECOND.get(jacobian.network.device.type, _FLOPS_PER_SECOND["cpu"])
     return Size(
         rows=data.n_rows,
         kept_rows=data.typical_rows,
@@ -51,11 +54,12 @@ def size(data: TrainingSet, n_samples: int, block_rows: int) -> Size:
         system_bytes=48 * data.n_rows * sketch_capacity(data.n_rows),
         spare_bytes=_SPARE_BYTES,
         row_flops=product + _WRITING_FLOPS * weights,
-        product_flops=data.n_examples * columns * product,
+        product_flops=product_flops,
         mode_flops=data.n_examples * product if data.likelihood.classifies else 0,
         rounds=_ROUNDS,
         stiff=few_measurements,
         preconditioned=few_measurements,
+        product_seconds=product_flops / speed,
     )
 
 

@@ -86,7 +86,9 @@ class ExactSolver(Solver):
         reading = size.rows * size.row_flops + ConjugateMode.PASSES[1] * size.mode_flops
         held = 3 * min(size.rows, _BACKLOG * kept) * width + 3 * kept**2 + 3 * size.rows
         block = 2 * size.itemsize * min(size.block_rows, size.rows) * size.weights
-        return Cost(reading + compression + solves, 8 * held + block, (1, 1))
+        # It has no answer until every row is read, which with dense outputs takes many products.
+        least = size.rows * size.row_flops / size.product_flops
+        return Cost(reading + compression + solves, 8 * held + block, (1, 1), least)
 
     def advance(self) -> Iterator[float]:
         if self._rows is None:

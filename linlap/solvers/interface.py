@@ -23,7 +23,7 @@ class Cost:
     flops: float  # of a whole fit, at a guess
     bytes: float  # beyond `Size.base_bytes`
     passes: tuple[float, float] = (10, 100)  # of a tuned fit: few and many
-    least_passes: float = 0.0  # before which the answers are of no use
+    least_passes: float = 0.0  # of products, before which the answers are of no use
 
 
 class Iteration(ABC):

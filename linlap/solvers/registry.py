@@ -41,7 +41,11 @@ def _priced(size: Size) -> list[str]:
 def choose(size: Size, allowed: float, affords: Callable[[float], bool]) -> str:
     """Return the cheapest solver that fits in `allowed` bytes and for which there are passes."""
     costs = {name: SOLVERS[name].cost(size) for name in _priced(size)}
-    costs = {name: cost for name, cost in costs.items() if affords(cost.least_passes)}
+    costs = {
+        name: cost
+        for name, cost in costs.items()
+        if affords(cost.least_passes) or (size.explicit and cost.flops < _NEGLIGIBLE_FLOPS)
+    }
     leanest = min(memory(name, size) for name in costs)
     room = max(leanest, min(leanest + size.spare_bytes, allowed))
     fitting = [name for name in costs if memory(name, size) <= room]

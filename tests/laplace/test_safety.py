@@ -16,7 +16,11 @@ from torch.nn import functional as F
 
 import linlap
 from linlap import models
+from linlap.autodiff.network import Network
+from linlap.data.sources import open_source
+from linlap.laplace import cost, sampling
 from linlap.runtime import storage
+from linlap.solvers.driver import Driver, Limits
 
 import dense
 import trained
@@ -180,6 +184,26 @@ def test_auto_takes_the_dual_solver_for_an_mlp_with_several_uncertain_outputs(ou
     with pytest.warns(linlap.ConvergenceWarning):
         posterior = fit(model, (x, y), likelihood, max_minutes=1e-6)
     assert posterior.solver == "dual"
+
+
+@pytest.mark.parametrize(
+    ("limits", "solver"),
+    [
+        ({}, "exact"),
+        ({"max_minutes": 60}, "exact"),
+        ({"max_minutes": 1}, "sgd"),
+        ({"max_passes": 5}, "sgd"),
+    ],
+)
+def test_auto_reads_every_row_of_dense_outputs_only_if_the_budget_allows(limits, solver):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 3, 3, padding=1))
+    x = torch.randn(32, 3, 64, 64)
+    network = Network(model)
+    data = sampling.open_training_set(
+        network, open_source((x, x), network.module), linlap.likelihoods.Gaussian(), None
+    )
+    data.survey()
+    assert cost.settle(data, "auto", 64, Driver(Limits(**limits), x.device))[0] == solver
 
 
 def test_the_model_and_the_random_state_are_left_as_found():
