@@ -20,7 +20,7 @@ _FACTORED_NUMBERS, _FACTORED_ROWS = 320_000_000, (32, 256)
 _TILE = 16  # the products of a block of 14 rows take twice as long as those of 16
 _PRODUCT_PASSES = 6  # a row, or a pair of products, takes as long as this many forward passes
 _WRITING_FLOPS = 200  # for each weight: writing out a row is bound by memory
-_FLOPS_PER_SECOND = {"cpu": 3e10, "cuda": 3e12}  # in products, on one typical core and on a GPU
+_FLOPS_PER_SECOND = {"cpu": 3e10, "cuda": 3e12}  # in products, on one core; the GPU's is a guess
 _ROUNDS = 10  # of tuning, for a solver that is exact in each
 _SPARE_BYTES = 2**30  # a user would rather wait than have a fit take more than this beyond need
 # With an operator the spectrum is too wide for stochastic steps, unless there are so many batches.

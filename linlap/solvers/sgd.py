@@ -19,7 +19,7 @@ SHORTEST_RUN, LONGEST_RUN = 48, 2048
 _NOISY, _HARMFUL = 0.8, 0.5
 _SLOW = 0.4  # a run that leaves more of the gradient than this is too short for its exact pass
 _POWER_BATCHES, _POWER_STEPS = 4, 8  # enough to find the top eigenvalue within a factor of two
-_USUAL_PASSES = 400  # tuned fits of small networks take from 40 to over 500
+_USUAL_PASSES = 400  # tuned fits of small networks take from 44 to over 480
 
 
 class SGDSolver(Solver):
