@@ -11,6 +11,11 @@ def add_folder_option(parser: argparse.ArgumentParser) -> None:
 
 def read(folder: Path, topic: str) -> list[str]:
     """Return a topic's distinct quotations, in a fixed random order."""
+    if not (folder / topic).is_file():
+        raise SystemExit(
+            f"{folder / topic} is missing. Install Debian's `fortunes` package, or give the "
+            "folder of fortune-mod's files with --fortunes."
+        )
     entries = (folder / topic).read_text("utf-8", errors="replace").split("\n%\n")
     texts = sorted({" ".join(entry.split()) for entry in entries} - {""})
     random.Random(0).shuffle(texts)
