@@ -160,10 +160,8 @@ class FactoredBlock:
         return self._written.gram().addmm_(self._sketch, self._sketch.T)
 
     def apply(self, weights: Tensor) -> Tensor:
-        writer, dtype = self._writer, self._written.matrix.dtype
-        # One vector at a time, here and in `add`: a copy of them all would get fresh pages.
-        written = [vector.index_select(0, writer.columns).to(dtype) for vector in weights]
-        products = self._written.apply(torch.stack(written)).to(weights)
+        writer = self._writer
+        products = self._written.apply(weights.index_select(1, writer.columns))
         matrices = writer.matrices(weights)
         for name, part in self._factored.items():
             part.apply(matrices[name], writer.scales[name], products)
@@ -172,9 +170,10 @@ class FactoredBlock:
         return products
 
     def add(self, weights: Tensor, values: Tensor) -> None:
-        writer, written = self._writer, self._written.matrix
-        for vector, move in zip(weights, values.to(written) @ written, strict=True):
-            vector.index_add_(0, writer.columns, move.to(vector))
+        writer = self._writer
+        moves = weights.new_zeros(len(weights), len(writer.columns))
+        self._written.add(moves, values)
+        weights.index_add_(1, writer.columns, moves)
         matrices = writer.matrices(weights)
         for name, part in self._factored.items():
             part.add(matrices[name], writer.scales[name], values)
