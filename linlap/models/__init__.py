@@ -3,7 +3,7 @@
 from linlap.models.answers import MultipleChoice
 from linlap.models.cifar import cifar_data
 from linlap.models.digits import digits_data
-from linlap.models.resnet import cifar_resnet18, digits_resnet, resnet8, resnet20
+from linlap.models.resnet import cifar_resnet18, digits_resnet, resnet8, resnet20, resnet32
 from linlap.models.unet import UNet
 
 __all__ = [
@@ -15,4 +15,5 @@ __all__ = [
     "digits_resnet",
     "resnet8",
     "resnet20",
+    "resnet32",
 ]

@@ -74,6 +74,15 @@ def resnet20(num_classes: int = 100) -> ResNet:
     return ResNet(3, num_classes)
 
 
+def resnet32(num_classes: int = 100) -> ResNet:
+    """Return the 32-layer CIFAR ResNet.
+
+    >>> len(resnet32().layer3)
+    5
+    """
+    return ResNet(5, num_classes)
+
+
 def cifar_resnet18(num_classes: int = 100) -> ResNet:
     """Return ResNet-18 with a 3x3 stem and no pooling after it, for 32 x 32 images.
 

@@ -17,7 +17,7 @@ CIFAR10_SCALING = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--classes", type=int, choices=[10, 100], default=100)
     parser.add_argument("--data", type=Path, help="by default data/cifar100 or data/cifar10")
-    parser.add_argument("--model", choices=["resnet8", "resnet20"], default="resnet20")
+    parser.add_argument("--model", choices=["resnet8", "resnet20", "resnet32"], default="resnet20")
     parser.add_argument("--checkpoint", default="checkpoints/resnet20-cifar100.safetensors")
 
 
