@@ -15,6 +15,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from linlap.files import storage
+
+_USUAL_FILES = ("*.index.json", "*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.pth")
 _AVERAGED = ("state_dict_ema", "model_ema")  # which timm prefers, in this order
 _CONTAINERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "module")
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod)\.")
@@ -66,9 +69,7 @@ class _AnyDict:
 
 def read_checkpoint(path: str | Path, averaged: bool = True) -> dict[str, Tensor]:
     """Return the weights in a safetensors or torch.save file, on the CPU, without running code."""
-    path = Path(path).expanduser()
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no checkpoint file at {path}. Check the path.")
+    path = storage.check_readable(path, "checkpoint", "or of its shards' index", _USUAL_FILES)
     if path.name.endswith(".index.json"):  # Hugging Face's list of shards
         shards = set(json.loads(path.read_bytes())["weight_map"].values())
         return {k: v for name in shards for k, v in read_checkpoint(path.parent / name).items()}
@@ -155,6 +156,8 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     if weights.keys() - own.keys() and _reads_older_names(model, weights):
         model.load_state_dict(weights)
         return
+    if weights.keys() - own.keys() and _is_of_transformers(model):
+        weights = _as_transformers_reads(model, weights)
     # safetensors keeps one name for each set of tied weights.
     given = {id(own[key]) for key in weights if key in own}
     problems = {
@@ -193,6 +196,28 @@ def _reads_older_names(model: nn.Module, weights: Mapping[str, Tensor]) -> bool:
     except (RuntimeError, TypeError, ValueError):
         return False
     return True
+
+
+def _is_of_transformers(model: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+
+
+def _as_transformers_reads(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """From version 5, transformers renames, splits and joins weights on their way from a file."""
+    with torch.random.fork_rng([]):  # it draws the weights that are missing
+        twin, report = type(model).from_pretrained(
+            None,
+            config=copy.deepcopy(model.config),
+            state_dict=dict(weights),
+            dtype=model.dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    found = {key: x for key, x in twin.state_dict().items() if key not in report["missing_keys"]}
+    # What does not fit stays in sight, for the caller to list.
+    misfits = {key: shape for key, shape, _ in report["mismatched_keys"]}
+    misfits |= dict.fromkeys(report["unexpected_keys"], ())
+    return found | {key: torch.empty(shape, device="meta") for key, shape in misfits.items()}
 
 
 def load_checkpoint(model: nn.Module, path: str | Path, *, averaged: bool = True) -> nn.Module:

@@ -58,6 +58,10 @@ def _posterior_3_to_4(record: Record) -> Record:
     }
 
 
+def _posterior_4_to_5(record: Record) -> Record:
+    return record | {"unused": []}
+
+
 def _process_1_to_2(record: Record) -> Record:
     """Version 2 allows a noise for each point, where the one level was."""
     return record
@@ -72,7 +76,7 @@ def _process_2_to_3(record: Record) -> Record:
 
 
 _STEPS: dict[str, list[Callable[[Record], Record]]] = {
-    "posterior": [_posterior_1_to_2, _posterior_2_to_3, _posterior_3_to_4],
+    "posterior": [_posterior_1_to_2, _posterior_2_to_3, _posterior_3_to_4, _posterior_4_to_5],
     "gaussian process": [_process_1_to_2, _process_2_to_3],
 }
 

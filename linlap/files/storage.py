@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from torch import Tensor
 
 _CHECKSUM = "linlap sha256"
 _DESCRIPTION = ("format", "version", "record")  # all the metadata of files that have no checksum
+_LISTED = 5  # files that a message names
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -35,6 +36,20 @@ def check_writable(path: str | Path) -> Path:
         raise type(error)(
             f"Cannot write {path}: {error.strerror}. Create its folder or choose another path."
         ) from error
+    return path
+
+
+def check_readable(path: str | Path, kind: str, wanted: str, patterns: Sequence[str]) -> Path:
+    """Return the `path` of a file. A folder is refused, with its files that fit the patterns."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        names = [file.name for pattern in patterns for file in sorted(path.glob(pattern))]
+        held = f" The folder holds {', '.join(names[:_LISTED])}." if names else ""
+        raise FileNotFoundError(
+            f"{path} is a folder. Give the path of the {kind} file itself, {wanted}.{held}"
+        )
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no {kind} file at {path}. Check the path.")
     return path
 
 
@@ -96,9 +111,7 @@ def read_with_version(
     path: str | Path, kind: str, version: int
 ) -> tuple[dict[str, Tensor], Any, int]:
     """Return a file's tensors, its record, and its own format version."""
-    path = Path(path).expanduser()
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no {kind} file at {path}. Check the path.")
+    path = check_readable(path, kind, "the one that linlap saved", ("*.safetensors",))
     try:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}

@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from linlap.data.sources import Source
 from linlap.likelihoods import Likelihood
+from linlap.network import selection
 from linlap.network.autograd import close
 from linlap.network.inputs import Inputs, count, take, tensors
 from linlap.network.network import Network, numbers
@@ -111,6 +113,21 @@ def check_logits(network: Network, inputs: Inputs, outputs: Tensor, likelihood: 
             "The model's outputs are already probabilities. linlap needs logits: remove the final "
             "softmax or sigmoid."
         )
+
+
+def warn_of_merged_adapters(network: Network, by_default: bool) -> None:
+    """Weights that the user has chosen count only if they lie in such an adapter's layer."""
+    layers = selection.merged(network.module, network.weights, partial(network, network.example))
+    for path in layers:
+        own = (name for name in network.weights if name.startswith(f"{path}.".lstrip(".")))
+        if by_default or any(network.weights[name].ndim > 1 for name in own):
+            warnings.warn(
+                f"The adapter in the layer {path!r} is merged into a fixed weight, so it gets no "
+                "uncertainty and the variances are too small. Unmerge it: call peft's "
+                "unmerge_adapter(), or build loralib's layers with merge_weights=False.",
+                stacklevel=4,
+            )
+            return
 
 
 class ChanceWatch:

@@ -38,7 +38,8 @@ class FitRecord:
 def write(path: str | Path, sampled: SampledNetwork, fit: FitRecord, notes: dict[str, Any]) -> None:
     network, fitted, tuned = sampled.network, sampled.fitted, sampled.calibration
     record = {
-        "fingerprint": network.fingerprint,
+        "fingerprint": network.identity(),
+        "unused": network.unused,
         "weights": list(network.weights),
         "signature": signature.record(network),
         "joined": network.takes_joined,
@@ -75,7 +76,8 @@ def read(
             "again: linlap.load(path, model, output=...)."
         )
     network = Network(model, likelihood.paired, record["output"] if output is None else output)
-    if network.fingerprint != record["fingerprint"]:
+    network.unused = record["unused"]
+    if network.identity() != record["fingerprint"]:
         raise ValueError(
             f"{path} was fitted to other weights than this model's. Load the same checkpoint "
             "into the model, in the same precision, or fit again."

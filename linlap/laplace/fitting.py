@@ -171,7 +171,7 @@ def fit(
         # Choosing also refuses what cannot fit, before all of it is read.
         announcer.before_survey(choose_method(), resumed=bool(file.saved))
         opening.check_derivatives(data)
-        asked_for = {"likelihood": repr(data.likelihood), "prior": repr((prior, prior_precision))}
+        asked_for: Record = {"likelihood": repr(data.likelihood), "n_samples": int(n_samples)}
         set_up, method = opening.set_up(data, file.saved), choose_method()
         announcer.describe(method)
         how = Provenance(
@@ -185,7 +185,8 @@ def fit(
             zeros=data.fingerprint("zeros"),
             noise_by_example=data.noise_by_example,
         )
-        saved = file.take(partial(_describe, data, how, asked_for | {"n_samples": int(n_samples)}))
+        asked_for |= {"prior": repr((prior, prior_precision))}
+        saved = file.take(partial(_describe, data, how, asked_for, file.job.get("model")))
         outputs = _same_outputs(data, saved.get("outputs"), state)
         find_diagonal = partial(_diagonal, data, prior, how.seed, saved)
         hyper = Hyperparameters(data, prior, prior_precision, find_diagonal)
@@ -239,11 +240,11 @@ def fit(
     return Posterior(sampled, FitRecord(hyper.scale(), history, converged, how, weighted))
 
 
-def _describe(data: TrainingSet, how: Provenance, asked_for: Record) -> Record:
-    """Return what must be the same for a fit to go on from a state file."""
+def _describe(data: TrainingSet, how: Provenance, asked_for: Record, model: str | None) -> Record:
+    """Return what must be the same for a fit to go on from a state file, which names `model`."""
     network = data.jacobian.network
     job = {
-        "model": network.fingerprint,
+        "model": model if model == network.fingerprint else network.identity(),
         "data": data.fingerprint(ordered=True),
         "data's bytes": data.digest,
         "labels": how.zeros,

@@ -65,6 +65,7 @@ def open_training_set(
     jacobian.verify()
     if model is not None:
         original.check_copy(model, network, inputs)
+        checks.warn_of_merged_adapters(network, by_default=weights is None)
     data = TrainingSet(source, jacobian.among(group), likelihood, progress, batch_size)
     data.noise_by_example = noise_by_example
     return data

@@ -4,10 +4,11 @@ import copy
 import hashlib
 import inspect
 import weakref
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from linlap.network import selection
 from linlap.network.copying import copy_unwrapped
 from linlap.network.inputs import Inputs, Joined, is_graph, map_tensors, needs_gradient
-from linlap.network.modes import Layers, Rewriting
+from linlap.network.modes import Layers, Rewriting, isolated
 from linlap.network.replicas import Replicas, Wrappers, like
 
 _WITHOUT_FLOAT64 = ("mps",)  # which the solvers need
@@ -74,7 +75,7 @@ class Network:
                     "diverged: load an earlier checkpoint."
                 )
         # Now, since a forward pass may change weights, as an embedding with max_norm does.
-        self.fingerprint = _fingerprint(self.module)
+        self.fingerprint, self._checksums = _hashes(self.module)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_originals": {}}
@@ -87,6 +88,21 @@ class Network:
     def is_adapter(self) -> bool:
         """Whether all the uncertain weights are those of peft's adapters."""
         return set(self.weights) <= set(selection.adapters(self.module))
+
+    @cached_property
+    def unused(self) -> list[str]:
+        """The fixed parameters that have no effect, such as the head that peft has replaced."""
+        if self.example is None:
+            return []
+        with isolated(self.device):
+            return selection.unused(self.module, self.weights, partial(self, self.example))
+
+    def identity(self) -> str:
+        """Return the fingerprint without the `unused` weights, which each loading may draw anew."""
+        if not (unused := set(self.unused)):
+            return self.fingerprint
+        kept = [item for item in self._checksums.items() if item[0] not in unused]
+        return hashlib.sha256(repr(kept).encode()).hexdigest()
 
     def select(self, weights: str | Sequence[str] | None, example: Inputs = None) -> None:
         """Choose the uncertain weights. Unless they are named, that needs an example to run."""
@@ -244,17 +260,18 @@ def _picked(result: Any, output: Any) -> Any:
     )
 
 
-def _fingerprint(module: nn.Module) -> str:
-    """Return a hash of every parameter and buffer that a checkpoint would hold."""
-    digest = hashlib.sha256()
+def _hashes(module: nn.Module) -> tuple[str, dict[str, int]]:
+    """Return a hash of all the tensors that a checkpoint would hold, and a checksum of each."""
+    digest, checksums = hashlib.sha256(), {}
     for name, value in sorted(module.state_dict().items()):
         if isinstance(value, Tensor) and not name.endswith("num_batches_tracked"):
             digest.update(f"{name}{tuple(value.shape)}".encode())
             sparse = value.layout is not torch.strided
             places = [value.to_sparse_coo().coalesce().indices()] if sparse else []
             for part in (*places, numbers(value)):
-                digest.update(part.cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()
+                digest.update(data := part.cpu().contiguous().numpy().tobytes())
+                checksums[name] = zlib.crc32(data, checksums.get(name, 0))
+    return digest.hexdigest(), checksums
 
 
 def numbers(tensor: Tensor) -> Tensor:

@@ -1,15 +1,17 @@
 """Which of a model's parameters are uncertain, by name and in the model's order."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.func import debug_unwrap
 from torch.nn.utils import parametrize
 
-from linlap.network.autograd import leaves, reached, refusal
+from linlap.network.autograd import close, leaves, reached, refusal
 from linlap.network.inputs import tensors
 from linlap.runtime import seeding
 
@@ -95,6 +97,37 @@ def _adapters(module: nn.Module) -> Iterator[Tensor]:
                 for adapter in layer.active_adapters
             ):
                 yield value
+
+
+def unused(module: nn.Module, uncertain: Collection[str], run: Callable[..., Tensor]) -> list[str]:
+    """Return the fixed parameters that the outputs do not depend on. See `last_layers` for `run`."""
+    fixed = {name: x for name, x in module.named_parameters() if name not in uncertain}
+    idle: list[str] = []
+
+    def do_without() -> bool:
+        weights = leaves({name: x for name, x in fixed.items() if x.is_floating_point()})
+        outputs = run(weights)
+        idle.extend(sorted(weights.keys() - reached([outputs], weights)))
+        # Autograd alone would miss what runs under no_grad.
+        blanks = {name: torch.full_like(fixed[name], math.nan) for name in idle}
+        return bool(idle) and close(run(blanks).detach(), outputs.detach(), _UNMOVED)
+
+    return [] if not fixed or refusal(do_without) else idle
+
+
+def merged(
+    module: nn.Module, uncertain: dict[str, Tensor], run: Callable[..., Tensor]
+) -> list[str]:
+    """Return the layers whose adapter is added into a fixed weight, and so gets no uncertainty.
+
+    peft, loralib and their like all mark such a layer as `merged`.
+    """
+    layers = {path: x for path, x in module.named_modules() if getattr(x, "merged", None) is True}
+    if not layers:
+        return []
+    weights = leaves(uncertain)
+    used = {name for name in reached([run(weights)], weights) if weights[name].ndim > 1}
+    return [path for path, x in layers.items() if not used & set(_names(module, x.parameters()))]
 
 
 def matching(module: nn.Module, patterns: Sequence[str]) -> list[str]:
