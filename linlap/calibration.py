@@ -11,11 +11,12 @@ import torch
 from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
-from linlap import joint
+from linlap import joint, softening
 from linlap.likelihoods.decisions import HeldOut, Scored
 from linlap.prediction import Prediction, as_targets
 from linlap.rule import Rule
 from linlap.runtime import seeding
+from linlap.softening import Baseline
 
 __all__ = ["tune"]
 
@@ -44,13 +45,16 @@ class Calibration:
     temperature: float
     spread: float
     rule: Rule
-    plain_temperature: float = 1.0  # the plain network's best on the same examples, to compare with
+    # The plain network's best on the same examples, to compare with. It needs their labels.
+    plain_temperature: float | None = None
     scores: dict[str, Tensor] | None = None  # as `HeldOut` has them
 
     def of(self, prediction: Prediction) -> Prediction:
         """Return a prediction from before any calibration, as this one makes it."""
-        moved = replace(prediction, rule=self.rule).adjusted(self.temperature, self.spread)
-        return moved.with_held_out(HeldOut(self.scores or {}))
+        moved = replace(prediction, rule=self.rule, temperature=1.0)
+        return moved.adjusted(self.temperature, self.spread).with_held_out(
+            HeldOut(self.scores or {})
+        )
 
     def applied(self, batches: Labelled) -> Labelled:
         return [(self.of(prediction), y) for prediction, y in batches]
@@ -84,6 +88,23 @@ def calibrate(batches: Labelled, objective: str = "nll") -> Calibration:
     return replace(found, plain_temperature=math.exp(best.x), scores=dict(scores))
 
 
+@torch.no_grad()
+def calibrate_unlabelled(batches: Labelled, baseline: Baseline | None) -> Calibration:
+    """Do what `calibrate` can without labels. The targets only say which positions count.
+
+    With a `baseline`, the rule is softened to the error that is estimated at these inputs.
+    """
+    first, second = halves(batches)
+    predictions, default = [prediction for prediction, _ in first], batches[0][0]
+    rule, temperature = default.rule, default.temperature
+    if baseline is not None:
+        doubts = torch.cat([softening.doubts(p.likelihood, p.mean) for p in predictions])
+        rule, temperature = baseline.softened(predictions, baseline.estimate(doubts))
+    found = Calibration(temperature, 1.0, rule)
+    tuning, kept = ([(p.distribution, y) for p, y in found.applied(x)] for x in (first, second))
+    return replace(found, scores=dict(HeldOut.of(tuning, kept, labelled=False).scores))
+
+
 def halves(batches: Labelled) -> tuple[Labelled, Labelled]:
     """Return the random half that tunes, and the other."""
     size = _check_size(batches)
@@ -115,7 +136,7 @@ def _warn_of_few_labels(batches: Labelled) -> None:
             f"The held-out labels tell too little: {count:.0f} tune the temperature, and {lack}. "
             "The probabilities stay close to their default, and more data would tune them better. "
             "The guarantees of sets and decisions hold all the same.",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 
@@ -128,29 +149,33 @@ def tune(batches: Labelled, objective: str = "nll") -> tuple[float, float]:
     check_objective(objective)
     _check_size(batches)
     found = _tune_spread(batches, objective)
-    return found.temperature, found.spread
+    return found.temperature / batches[0][0].temperature, found.spread
 
 
 def _tune_spread(batches: Labelled, objective: str) -> Calibration:
-    classifies, rule = batches[0][0].likelihood.classifies, batches[0][0].rule
+    default = batches[0][0]
+    classifies, rule = default.likelihood.classifies, default.rule
 
     def candidate(x: Any) -> tuple[Calibration, float, float]:
         surprise = _logit_surprise(x[0]) if classifies else (x[0] / _OTHER_DEVIATION) ** 2 / 2
         surprise += (x[1] / _OTHER_DEVIATION) ** 2 / 2
-        return Calibration(math.exp(x[0]), math.exp(x[1]), rule), surprise, math.exp(x[1])
+        point = Calibration(default.temperature * math.exp(x[0]), math.exp(x[1]), rule)
+        return point, surprise, math.exp(x[1])
 
     return _search(batches, objective, candidate, [0, 0], [0.15, 0.4])
 
 
 def _tune_rule(batches: Labelled, objective: str) -> Calibration:
     """Tune the temperature, the width near the data and the blend. Far from it nothing narrows."""
-    rule, blends = batches[0][0].rule, batches[0][0].gap is not None
+    default = batches[0][0]
+    rule, blends = default.rule, default.gap is not None
 
     def candidate(x: Any) -> tuple[Calibration, float, float]:
         width, blend = abs(float(x[1])), float(x[2]) if blends else rule.blend
         surprise = _logit_surprise(x[0]) + ((blend - rule.blend) / _BLEND_DEVIATION) ** 2 / 2
         surprise += ((width - _USUAL_WIDTH) / _WIDTH_DEVIATION) ** 2 / 2
-        point = Calibration(math.exp(x[0]), 1.0, replace(rule, width=width, blend=blend))
+        temperature = default.temperature * math.exp(x[0])
+        point = Calibration(temperature, 1.0, replace(rule, width=width, blend=blend))
         return point, surprise, width / rule.width
 
     start = [0, (rule.width + _USUAL_WIDTH) / 2, rule.blend][: 2 + blends]

@@ -224,7 +224,7 @@ def _sums(
     if "conformal" in thresholds:
         found = distribution.conformal_results(thresholds["conformal"], targets)
         values |= {f"conformal {name}": value for name, value in found.items()}
-    flags = decide(distribution, {name: x for name, x in thresholds.items() if name in _DECISIONS})
+    flags = decide(distribution, {name: x for name, x in thresholds.items() if name != "conformal"})
     if "accepted" in flags and isinstance(distribution, ClassDistribution):
         flags["accepted_error"] = flags["accepted"] * distribution.wrong(targets)
     # A decision about a whole example stands at each of its targets.

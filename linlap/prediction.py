@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from linlap.likelihoods import Likelihood
+from linlap.likelihoods import Likelihood, familiarity
 from linlap.likelihoods.base import TargetDistribution
 from linlap.likelihoods.decisions import HeldOut, check_rate
 from linlap.rule import Rule
@@ -21,6 +21,7 @@ from linlap.runtime import seeding
 N_DRAWS = 1024
 _FEW_DRAWS = 32  # where each costs about as much as a forward pass
 _MOST_SAMPLES = 4096  # that are recombined. The table grows as their square, and more add little.
+_BY_EXAMPLE = ("mean", "deviations", "known_variance", "gap", "features")
 CHUNK = 2**20  # numbers in the draws that exist at one time
 
 
@@ -62,6 +63,7 @@ class Prediction:
     held_out_scores: Tensor | None = None
     n_draws: int = N_DRAWS
     decision_scores: Mapping[str, Tensor] = field(default_factory=dict)  # their other scores
+    features: Tensor | None = None  # (examples, features), where `unfamiliar` uses them
 
     def __repr__(self) -> str:
         return f"Prediction({len(self.deviations)} samples of shape {tuple(self.mean.shape)})"
@@ -76,9 +78,7 @@ class Prediction:
 
     def _mapped(self, change: Callable[[str, Tensor], Tensor]) -> "Prediction":
         """Return this prediction with a change to each tensor that has an axis of examples."""
-        held = {
-            name: getattr(self, name) for name in ("mean", "deviations", "known_variance", "gap")
-        }
+        held = {name: getattr(self, name) for name in _BY_EXAMPLE}
         new: dict[str, Any] = {name: change(name, x) for name, x in held.items() if x is not None}
         return replace(self, **new)
 
@@ -94,7 +94,10 @@ class Prediction:
                 f"The batches' outputs have the shapes {sorted(map(tuple, shapes))}, which do not "
                 "join. Pad all the examples to one size, or predict one batch at a time."
             )
-        return parts[0]._mapped(
+        if len(parts) == 1:
+            return parts[0]
+        lacks = any(part.features is None for part in parts)
+        return (replace(parts[0], features=None) if lacks else parts[0])._mapped(
             lambda name, _: torch.cat([getattr(p, name) for p in parts], int(name == "deviations"))
         )
 
@@ -240,7 +243,7 @@ class Prediction:
         return self.distribution.sets(held.by_class(level) if by_class else held.conformal(level))
 
     def accepted(self, error: float = 0.05) -> Tensor:
-        """Return which inputs to answer with their likeliest class. It needs `calibrate`.
+        """Return which inputs to answer with their likeliest class, after a labelled `calibrate`.
 
         With 90% confidence, at most the share `error` of the accepted answers is wrong. If the
         held-out examples cannot show that for any threshold, nothing is accepted, and it warns.
@@ -268,10 +271,9 @@ class Prediction:
         return confidence > threshold.to(confidence)
 
     def unfamiliar(self, false_alarms: float = 0.05) -> Tensor:
-        """Return which inputs are unlike the held-out ones. It needs `calibrate`.
+        """Return which inputs are unlike the held-out ones. It needs `calibrate`, but no labels.
 
-        The score is the entropy plus twice the samples' mutual information for classes, and the
-        outputs' variance for other targets.
+        The score adds a distance in the network's features to the prediction's own uncertainty.
 
         Args:
             false_alarms: An input like the held-out ones is flagged with at most this probability.
@@ -285,7 +287,8 @@ class Prediction:
         >>> posterior.calibrate((x[40:], y[40:])).predict(torch.tensor([[0.0], [9.0]])).unfamiliar()
         tensor([False,  True])
         """
-        threshold, novelty = self.held_out.novelty(false_alarms), self.distribution.novelty
+        threshold = self.held_out.novelty(false_alarms)
+        novelty = familiarity.score(self.distribution, self.held_out.scores)
         return novelty > threshold.to(novelty)
 
     def conformal_scores(self, targets: Any, key: int = 0) -> Tensor | None:

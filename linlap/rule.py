@@ -35,6 +35,15 @@ class Rule:
         reach = None if self.reach is None else self.reach * factor**2
         return replace(self, reach=reach, disagreement=self.disagreement * factor**2)
 
+    def widened(self, width: float) -> "Rule":
+        """Return this rule at another width, where the plain network's share is (1 - width) / 2.
+
+        The linear model keeps its say in the mean logits.
+        """
+        plain = (1 - width) / 2
+        blend = self.blend * (1 - self.plain) / (1 - plain)
+        return replace(self, blend=blend, width=width, plain=plain)
+
     def deviations(
         self, outputs: Tensor, gap: Tensor | None, samples: Tensor, likelihood: Likelihood
     ) -> Tensor:

@@ -36,6 +36,13 @@ def verdict(gains: Gains, over_scaling: Gains) -> str:
     return textwrap.fill(" ".join(sentences), WIDTH)
 
 
+def with_no_estimate(text: str, inputs_suffice: bool) -> str:
+    """Add that the default knows nothing of the error on new inputs."""
+    advice = "The fit had no way to estimate the network's error on new inputs, so call calibrate"
+    data = "with some, even without labels" if inputs_suffice else "with held-out examples"
+    return textwrap.fill(f"{text} {advice} {data}.", WIDTH)
+
+
 def _beyond(gains: Gains, sign: int) -> list[str]:
     return [
         title

@@ -70,7 +70,7 @@ def test_gaussian_process_state_version_1(tmp_path):
     torch.testing.assert_close(resumed.mean(x), fresh.mean(x), atol=1e-2, rtol=0)
 
 
-@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("version", [3, 4, 5])
 def test_calibrated_posterior(model, version):
     posterior = linlap.load(FILES / f"posterior-{version}.safetensors", model)
     x, y = (part[:100] for part in models.digits_data()[1])
@@ -93,6 +93,11 @@ def test_calibrated_posterior(model, version):
         "log_prob": prediction.log_prob(y).mean(),
         "set size": sets.sum(1).float().mean(),
     }
+    if version == 5:
+        found |= {
+            "temperature": prediction.temperature,
+            "flagged": prediction.unfamiliar(0.3).sum(),
+        }
     assert {name: float(value) for name, value in found.items()} == pytest.approx(
         posterior.notes, rel=2e-3
     )
@@ -120,7 +125,19 @@ def test_the_commands_build_the_model_as_the_release_that_fitted_it(
     assert migrations.read(tmp_path / "old", "posterior")["build"].get("averaged", True) == averaged
 
 
-@pytest.mark.parametrize("version", [2, 3])
+def test_a_posterior_of_version_4_flags_what_it_did_and_gains_the_distance_when_calibrated(model):
+    posterior = linlap.load(FILES / "posterior-4.safetensors", model)
+    x = models.digits_data()[1][0]
+    flags = posterior.predict(torch.cat([x[:100], 1 - x[:100]])).unfamiliar(0.2)
+    # What the release that wrote the file flagged.
+    assert [int(half.sum()) for half in flags.chunk(2)] == [12, 77]
+    before = posterior.predict(x[:5])
+    with pytest.warns(UserWarning, match="an earlier linlap made the fit"):
+        after = posterior.calibrate(x[100:300]).predict(x[:5])
+    assert before.features is None and after.features.shape == (5, 24)
+
+
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_fit_state_within_a_pass(model, tmp_path, version):
     state = shutil.copy(FILES / f"fit-state-{version}.safetensors", tmp_path)
     train = tuple(part[:100] for part in models.digits_data()[1])

@@ -88,6 +88,31 @@ def blobs():
     )
 
 
+def _with_waves(net, x):
+    x = x.flatten(1)
+    return net.head(torch.cat([x, (x @ net.waves).cos()], 1))
+
+
+@cache
+def memoriser():
+    """A head on rough features that fits its 240 labels, and gets many others wrong.
+
+    As with photographs, a point between two training examples is new to it.
+    """
+    torch.manual_seed(0)
+    y = torch.arange(2240) % 3
+    x = torch.randn(2240, 4) + 2.4 * F.one_hot(y, 4)
+    model = Net(_with_waves, head=nn.Linear(164, 3))
+    model.register_buffer("waves", 30 * torch.randn(4, 160))
+    train(model, x[:240], y[:240], lambda *pair: 3 * F.cross_entropy(*pair))
+    return model, (x[:240], y[:240]), (x[240:], y[240:])
+
+
+@cache
+def memoriser_posterior():
+    return fit(*memoriser()[:2], n_samples=16)
+
+
 def fit(model, data, likelihood="classification", **options):
     return linlap.fit(model, data, likelihood, **{"progress": False} | options)
 

@@ -98,11 +98,11 @@ class Forward:
         # A bare .squeeze() in the model drops the batch axis of a lone example.
         return outputs[None] if outputs.ndim == len(self.output_shape) else outputs
 
-    def features(self, inputs: Inputs) -> tuple[Inputs, Tensor]:
-        """Return the inputs after any frozen trunk, and the outputs."""
+    def features(self, inputs: Inputs, wrappers: Wrappers) -> tuple[Inputs, Tensor]:
+        """Return the inputs after any frozen trunk, and the outputs from a pass with `wrappers`."""
         if self._trunk is None or isinstance(inputs, Features) or needs_gradient(inputs):
-            return inputs, self(inputs)
-        features, outputs, reason = self._trunk.features(inputs)
+            return inputs, self._run(inputs, None, wrappers)
+        features, outputs, reason = self._trunk.features(inputs, wrappers)
         if reason:
             self.ways.give_up(FORWARD, "frozen layers run once", reason)
         return features, outputs.view(-1, *self.output_shape)

@@ -20,6 +20,7 @@ from linlap.autodiff.ways import APPLY, ROWS, TRANSPOSE
 from linlap.network.affine import WIDE_WEIGHT
 from linlap.network.inputs import Inputs, Joined, count, map_tensors, needs_gradient, take
 from linlap.network.network import Network
+from linlap.network.replicas import Wrappers
 
 # Activations that one call may hold. On a CPU, larger calls fall out of the cache and slow down.
 _WORKING_BYTES = {"cpu": 2**26, "cuda": 2**31}
@@ -113,15 +114,24 @@ class Jacobian:
         """Return the outputs at other values of the uncertain weights."""
         return self._forward(inputs, weights)
 
-    def features(self, inputs: Inputs) -> tuple[Inputs, Tensor]:
+    def features(self, inputs: Inputs, wrappers: Wrappers | None = None) -> tuple[Inputs, Tensor]:
         """Return the inputs after any frozen trunk, and the outputs."""
-        return self._forward.features(inputs) if self.has_trunk else (inputs, self.outputs(inputs))
+        if self.has_trunk or wrappers:
+            return self._forward.features(inputs, wrappers or {})
+        return inputs, self.outputs(inputs)
 
     def predict(
-        self, inputs: Inputs, vectors: Tensor, approximate: bool | None = None
+        self,
+        inputs: Inputs,
+        vectors: Tensor,
+        approximate: bool | None = None,
+        wrappers: Wrappers | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Return the outputs and J v, as `Posterior.predict` describes."""
-        inputs, outputs = self.features(inputs)
+        """Return the outputs and J v, as `Posterior.predict` describes.
+
+        `wrappers` see the one forward pass that gives the outputs.
+        """
+        inputs, outputs = self.features(inputs, wrappers)
         if approximate:
             return outputs, self.difference(inputs, vectors)
         # A large model is given few examples at a time, however many there are in all.

@@ -16,7 +16,7 @@ from torch import Tensor
 from linlap.network.autograd import close, leaves, reached, refusal
 from linlap.network.inputs import Inputs, count, map_tensors, take, tensors
 from linlap.network.network import Network
-from linlap.network.replicas import Wrappers
+from linlap.network.replicas import Wrappers, nested
 
 
 class Features(NamedTuple):
@@ -62,9 +62,11 @@ class Trunk:
                 if refusal(is_enough):
                     self._unread.remove(path)
 
-    def features(self, inputs: Inputs) -> tuple[Inputs, Tensor, str]:
+    def features(
+        self, inputs: Inputs, wrappers: Wrappers | None = None
+    ) -> tuple[Inputs, Tensor, str]:
         """Return the features and the outputs, or else the inputs, the outputs and the reason."""
-        whole, outputs, is_frozen = self._record(inputs)
+        whole, outputs, is_frozen = self._record(inputs, wrappers)
         # The model may take another path for these examples, or put them in an order of its own.
         turned = [*range(1, count(inputs)), 0]
 
@@ -97,7 +99,9 @@ class Trunk:
         inputs, wrappers = self.replay(features)
         return self._network(inputs, wrappers=wrappers)
 
-    def _record(self, inputs: Inputs) -> tuple[Features, Tensor, bool]:
+    def _record(
+        self, inputs: Inputs, outer: Wrappers | None = None
+    ) -> tuple[Features, Tensor, bool]:
         """Also return whether no uncertain weight has had a part in what is recorded."""
         whole, weights = Features(inputs, {}, {}), leaves(self._network.weights)
         live: list[str] = []
@@ -116,7 +120,7 @@ class Trunk:
 
         wrappers = {path: partial(result, path) for path in self._frozen}
         wrappers |= {path: partial(entry, path) for path in self._entries}
-        outputs = self._network(inputs, weights, wrappers, order=0)
+        outputs = self._network(inputs, weights, nested(wrappers, outer or {}), order=0)
         return whole, outputs, not live
 
     def _reduced(self, whole: Features) -> Features:

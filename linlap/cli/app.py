@@ -230,10 +230,11 @@ def evaluate(
 def calibrate(
     posterior: Saved,
     model: Model,
-    data: Annotated[str, option("Labelled examples that neither training nor the fit has seen.")],
+    data: Annotated[str, option("Examples that training has not seen, with labels or not.")],
     checkpoint: Checkpoint = None,
     out: Annotated[Path | None, option("Where to save it; by default, in its own file.")] = None,
     objective: Annotated[str, option("nll, or joint for the joint score.")] = "nll",
+    no_labels: Annotated[bool, option("Ignore labels and subfolders.", "--no-labels")] = False,
     limit: Limit = None,
     device: Device = "cpu",
     as_json: Json = False,
@@ -243,13 +244,15 @@ def calibrate(
     out = out or posterior
     check_output(out, checkpoint, Path(data))
     loaded, open_data = load_posterior(posterior, model, checkpoint, device)
-    examples = open_data(data, split="val").limited(limit)
+    examples = open_data(data, False if no_labels else None, "val").limited(limit)
     loaded.calibrate(examples, objective, not quiet, distributed=True)
     if not leads():
         return
     save_fit(loaded.save, out)
     tuned = {"examples": len(examples), "temperature": loaded.temperature, "spread": loaded.spread}
+    tuned["labelled"] = examples.targets is not None
     text = "Calibrated on {examples:,} examples, at a temperature of {temperature:.3g}."
+    text += "" if tuned["labelled"] else " They had no labels, which sets and accepted need."
     print(json.dumps(tuned, indent=2) if as_json else f"{text.format(**tuned)} Saved {out}.")
 
 

@@ -38,9 +38,8 @@ class NamedData(Dataset):
     def __len__(self) -> int:
         return len(self.names)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        assert self.targets is not None
-        return self.load(index), self.targets[index]
+    def __getitem__(self, index: int) -> Tensor | tuple[Tensor, Tensor]:
+        return self.load(index) if self.targets is None else (self.load(index), self.targets[index])
 
     def inputs(self, start: int = 0, stop: int | None = None) -> Tensor:
         return torch.stack([self.load(index) for index in range(len(self))[start:stop]])
@@ -64,19 +63,24 @@ def open_data(
     split: str,
     preparation: Preparation,
     classes: Sequence[str] | None,
-    labelled: bool = True,
+    labelled: bool | None = True,
 ) -> NamedData:
-    """Open `source`. Where it holds several splits, `split` says which to take."""
+    """Open `source`. Where it holds several splits, `split` says which to take.
+
+    With `labelled` None it has labels if the source does.
+    """
     path = Path(source).expanduser()
     if source.lower() in ("cifar10", "cifar100") and not path.exists():
         pixels, labels, names = cifar.download(
             CIFAR_FOLDER / source.lower(), split, int(source[5:])
         )
-        return replace(_from_arrays(pixels, labels, preparation), classes=names)
+        found = _from_arrays(pixels, None if labelled is False else labels, preparation)
+        return replace(found, classes=names)
     archives = (path / f"{name}.npz" for name in images.SPLITS[split])
     path = next(filter(Path.is_file, archives), path)
     if path.is_dir():
         folder = images.split_folder(path, split)
+        labelled = images.has_class_folders(folder) if labelled is None else labelled
         files = images.find(folder, in_classes=labelled)
         classes, numbers = images.label(folder, files, classes) if labelled else (classes, None)
         return _from_files(folder, files, numbers, classes, preparation)
@@ -107,7 +111,7 @@ def read_class_names(path: Path) -> list[str]:
 
 
 def _read_npz(
-    path: Path, split: str, labelled: bool
+    path: Path, split: str, labelled: bool | None
 ) -> tuple[np.ndarray, np.ndarray | None, dict[str, Tensor]]:
     try:
         with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
@@ -119,7 +123,7 @@ def _read_npz(
                 forms = [f for n in names for f in (f"{n}_{part}", f"{part}_{n}", n)]
                 return next((archive[keys[form]] for form in forms if form in keys), None)
 
-            inputs, targets = find(_INPUT_KEYS), find(_TARGET_KEYS) if labelled else None
+            inputs, targets = find(_INPUT_KEYS), None if labelled is False else find(_TARGET_KEYS)
             found = {name: find([name]) for name in _ROW_KEYS if labelled}
             by_row = {k: torch.tensor(v.astype(float)) for k, v in found.items() if v is not None}
     except (zipfile.BadZipFile, ValueError) as error:

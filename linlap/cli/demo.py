@@ -195,6 +195,6 @@ def _bars(axes: Axes, title: str, shares: dict[str, float]) -> None:
     axes.bar_label(bars, fmt="{:.1%}", padding=4, fontsize=13, fontweight="bold")
     for place, name in enumerate(shares):
         axes.text(0, place - 0.32, name, fontsize=12)
-    axes.set(xlim=(0, 1), ylim=(2.3, -0.7))
+    axes.set(xlim=(0, 1.2), ylim=(2.3, -0.7))
     axes.set_title(title, loc="left", fontsize=12, fontstyle="italic", pad=8)
     axes.set_axis_off()

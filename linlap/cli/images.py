@@ -35,6 +35,10 @@ def split_folder(folder: Path, split: str) -> Path:
     return folder
 
 
+def has_class_folders(folder: Path) -> bool:
+    return any(file.parent != folder and is_image(file) for file in _walk(folder))
+
+
 def is_image(file: Path) -> bool:
     """Return whether the file's name, or else its content, is that of a format Pillow reads."""
     if file.suffix.lower() in _suffixes():

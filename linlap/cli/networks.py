@@ -20,6 +20,7 @@ from linlap.models import cifar
 
 _CIFAR = Preparation(cifar.MEAN, cifar.STD, (32, 32))
 _OURS: dict[str, tuple[Callable[..., nn.Module], Preparation]] = {
+    "resnet32": (models.resnet32, _CIFAR),
     "resnet8": (models.resnet8, _CIFAR),
     "resnet20": (models.resnet20, _CIFAR),
     "cifar_resnet18": (models.cifar_resnet18, _CIFAR),
@@ -66,7 +67,7 @@ def load_posterior(
     saved = posterior.notes.get("preparation")
     preparation = Preparation(**saved) if saved else preparation
 
-    def open_data(source: str, labelled: bool = True, split: str = "test") -> NamedData:
+    def open_data(source: str, labelled: bool | None = True, split: str = "test") -> NamedData:
         return datasets.open_data(
             source, split, preparation, posterior.notes.get("classes"), labelled
         )

@@ -19,7 +19,7 @@ def option(text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, **settings)
 
 
-Model = Annotated[str, option("resnet20, resnet8, a torchvision name, or module:callable.")]
+Model = Annotated[str, option("resnet20, resnet32, a torchvision name, or module:callable.")]
 Checkpoint = Annotated[Path | None, option("The trained weights: .safetensors, .pt or .ckpt.")]
 Data = Annotated[str, option("cifar100, a folder of class folders, or a .npz file with x and y.")]
 Limit = Annotated[int | None, option("Use only this many examples, chosen at random.", min=1)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from torch.utils import data as torch_data
 
 from linlap.data import frames
 from linlap.data.batches import TARGET_KEYS, collate, collating, split_batch
-from linlap.data.sources import chosen_indices, reads_by_index, started
-from linlap.network.inputs import Inputs, count, is_graph, map_tensors, tensors
+from linlap.data.sources import chosen_indices, is_whole, reads_by_index, started
+from linlap.network.inputs import Inputs, Joined, count, is_graph, map_tensors, tensors
 from linlap.network.randomness import privately
 
 _BATCH = 256  # examples read at once from a data set, or from an array that may be on disk
@@ -94,3 +95,52 @@ def _without_labels(batch: Any, model: nn.Module) -> Inputs:
         labelled = any(key in batch for key in TARGET_KEYS)
         return split_batch(batch if labelled else {**batch, TARGET_KEYS[0]: label}, model)[0]
     return split_batch([*batch, label], model)[0] if isinstance(batch, tuple | list) else batch
+
+
+def has_targets(data: Any, example: Inputs) -> tuple[bool, Any]:
+    """Tell examples from inputs alone. `example` is a batch of the inputs that the fit had.
+
+    Also return the data, since a look at a stream takes its first batch.
+    """
+    example = example.whole if isinstance(example, Joined) else example
+    if isinstance(data, Tensor | np.ndarray) or frames.is_table(data):
+        return False, data
+    if is_whole(data) or is_graph(data):
+        first = data
+    elif reads_by_index(data):
+        first = next(privately(started(data)), None)
+    elif isinstance(data, str | Path) or not isinstance(data, Iterable | torch_data.Dataset):
+        return True, data  # which `open_source` refuses
+    elif hasattr(data, "__getitem__") and not isinstance(data, torch_data.IterableDataset):
+        first = data[0] if len(data) else None  # type: ignore[arg-type]
+    else:
+        rest = privately(started(data))
+        taken = list(islice(rest, 1))
+        first, again = next(iter(taken), None), chain(taken, rest)
+        data = _Examples(again) if isinstance(data, torch_data.IterableDataset) else again
+    return first is None or _holds_targets(first, example), data
+
+
+class _Examples(torch_data.IterableDataset):
+    def __init__(self, examples: Iterator[Any]) -> None:
+        self._examples = examples
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._examples
+
+
+def _holds_targets(item: Any, example: Inputs) -> bool:
+    """`item` is a batch or one example."""
+    if is_graph(item):
+        return getattr(item, "y", None) is not None
+    if isinstance(item, Mapping):
+        own = example if isinstance(example, Mapping) else ()
+        return any(key in item and key not in own for key in TARGET_KEYS)
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        return False
+    if not isinstance(example, tuple | list) or len(item) != len(example):
+        return True
+    # The model's several inputs, unless one that is optional has given its place to the targets.
+    given, usual = tensors(frames.as_tensors(tuple(item))), tensors(example)
+    missing_axes = {b.ndim - a.ndim for a, b in zip(given, usual, strict=False)}
+    return isinstance(item[0], tuple | list | Mapping) or len(missing_axes) > 1

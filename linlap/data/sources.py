@@ -324,7 +324,7 @@ def _open(data: Any, model: nn.Module, layout: Layout | None) -> Source:
         return StreamSource([data], model)
     if frames.is_table(data):
         raise TypeError("Say which columns are the inputs and which the targets: pass (X, y).")
-    if _is_whole(data):
+    if is_whole(data):
         check_unambiguous(data, model)
         pair = split_batch(data, model, layout)
         source = StreamSource([data], model) if _is_joined(pair) else TensorSource(pair)
@@ -367,7 +367,7 @@ def _open_dataset(loader: torch_data.DataLoader, model: nn.Module, sampled: floa
     return source
 
 
-def _is_whole(data: Any) -> bool:
+def is_whole(data: Any) -> bool:
     """Tell a dict or (inputs, targets, ...) from a list of examples or of batches."""
     if isinstance(data, Mapping):
         return True

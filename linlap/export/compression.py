@@ -7,16 +7,16 @@ before. So a few combinations of the true samples may be kept, with stand-ins on
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from linlap.likelihoods.discrete import ClassDistribution
+from linlap.network.features import Recorder
 from linlap.network.inputs import Inputs
 from linlap.network.network import Network
+from linlap.network.replicas import Wrappers, nested
 from linlap.prediction import Prediction
 from linlap.runtime import seeding
 
@@ -49,9 +49,9 @@ class Compression:
         parts = {"weight": self.weight, "bias": self.bias}
         return {f"{self.layer}.{name}".lstrip("."): x for name, x in parts.items() if x is not None}
 
-    def run(self, network: Network, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    def run(self, network: Network, inputs: Inputs, wrappers: Wrappers) -> tuple[Tensor, Tensor]:
         """Return the outputs and the stand-ins' deviations, from one forward pass."""
-        outputs, features = with_features(network, self.layer, inputs)
+        outputs, features = with_features(network, self.layer, inputs, wrappers)
         bias = None if self.bias is None else self.bias.flatten()
         found = F.linear(features, self.weight.flatten(0, 1), bias)
         return outputs, found.unflatten(-1, self.weight.shape[:2]).movedim(-2, 0)
@@ -163,23 +163,26 @@ def _stand_ins(
     return linear + scale * noise, explained + scale * added
 
 
-def with_features(network: Network, layer: str, inputs: Inputs) -> tuple[Tensor, Tensor]:
+def with_features(
+    network: Network, layer: str, inputs: Inputs, wrappers: Wrappers | None = None
+) -> tuple[Tensor, Tensor]:
     """Return the network's outputs, and the inputs of its last layer."""
-    outputs, calls = _recorded(network, [layer], inputs)
-    if len(calls) != 1:
+    recorder = Recorder([layer])
+    outputs = network(inputs, wrappers=nested(recorder.wrappers, wrappers or {}))
+    if len(recorder.calls) != 1:
         raise ValueError(_UNSUITED)
-    _, features, result = calls[0]
-    return outputs.reshape(result.shape), features
+    return outputs, recorder.calls[0][1]
 
 
 def last_layer(network: Network, example: Inputs) -> str:
     """Return the name of the nn.Linear that gives the outputs, or refuse the network."""
     model = network.module
     linear = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
-    outputs, calls = _recorded(network, linear, example)
+    recorder = Recorder(linear)
+    outputs, calls = network(example, wrappers=recorder.wrappers), recorder.calls
     if not calls:
         raise ValueError(_UNSUITED)
-    name, features, _ = calls[-1]
+    name, features = calls[-1]
     own = dict(model.get_submodule(name).named_parameters())
     holders = [x for _, x in model.named_parameters(remove_duplicate=False)]
     if not (
@@ -190,16 +193,3 @@ def last_layer(network: Network, example: Inputs) -> str:
     ):
         raise ValueError(_UNSUITED)
     return name
-
-
-def _recorded(
-    network: Network, layers: list[str], inputs: Inputs
-) -> tuple[Tensor, list[tuple[str, Tensor, Tensor]]]:
-    """Return the outputs, and each call of these layers with its input and its result."""
-    calls = []
-
-    def record(name: str, forward: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        calls.append((name, x, result := forward(x, *args, **kwargs)))
-        return result
-
-    return network(inputs, wrappers={name: partial(record, name) for name in layers}), calls

@@ -16,6 +16,7 @@ from linlap.export.compression import Compression
 from linlap.export.traced import Traced, UntraceableError
 from linlap.likelihoods import Likelihood
 from linlap.likelihoods.decisions import Wishes, decide
+from linlap.network.features import FeatureLayer, recording
 from linlap.network.inputs import (
     Inputs,
     Joined,
@@ -52,9 +53,11 @@ class Served(Protocol):
     def n_samples(self) -> int: ...
     @property
     def compression(self) -> Compression | None: ...
+    @property
+    def feature_layer(self) -> FeatureLayer | None: ...
     def linearise(self, inputs: Inputs) -> Prediction: ...
     def from_products(
-        self, outputs: Tensor, products: Tensor, stand_ins: Tensor | None = None
+        self, outputs: Tensor, products: Tensor, stand_ins: Tensor | None, features: Tensor | None
     ) -> Prediction: ...
     def calibrated(self, found: Prediction) -> Prediction: ...
     def predict(self, inputs: Inputs, approximate: bool) -> Prediction: ...
@@ -135,9 +138,14 @@ class PosteriorModule(nn.Module):
         named = self._by_name(example)
         self._template = map_tensors(lambda _: Tensor, named)
 
-        def call(model: nn.Module, leaves: list[Tensor]) -> Tensor:
+        def call(model: nn.Module, leaves: list[Tensor]) -> Tensor | list[Tensor]:
             bound = inspect.BoundArguments(self._signature, with_tensors(named, leaves))
-            return network.pick_outputs(model(*bound.args, **bound.kwargs))
+
+            def run() -> Tensor:
+                return network.pick_outputs(model(*bound.args, **bound.kwargs))
+
+            layer = served.feature_layer
+            return run() if layer is None else recording(model, layer, run, leaves)
 
         groups = [network.unflatten(served.vectors)]
         if served.compression is not None:
@@ -147,10 +155,12 @@ class PosteriorModule(nn.Module):
         # A trace sees neither no_grad nor a custom backward, and may not hold for a lone example.
         expected = served.linearise(take(example, [1]))
         try:
-            found = served.from_products(*self._linearise(tensors(take(named, [1]))))
+            found = self._linearise(tensors(take(named, [1])))
             pairs = [(found.mean, expected.mean), (found.deviations, expected.deviations)]
             if found.gap is not None and expected.gap is not None and served.compression:
                 pairs.append((found.mean + found.gap, expected.mean + expected.gap))
+            if found.features is not None and expected.features is not None:
+                pairs.append((found.features, expected.features))
             right = all((a.to(b) - b).norm() <= ON_ANY_DEVICE * b.norm() for a, b in pairs)
         except (RuntimeError, TypeError, AttributeError, ValueError, StopIteration) as error:
             raise UntraceableError(f"The network's trace fails: {error}") from error
@@ -172,8 +182,8 @@ class PosteriorModule(nn.Module):
         if leaves is None:
             return self._untraced(inputs)
         with self._settings():
-            mean, *products = zip(*map(self._linearise, self._parts(leaves)), strict=True)
-        return self._prediction(torch.cat(mean), *(torch.cat(x, dim=1) for x in products))
+            parts = [self._linearise(part) for part in self._parts(leaves)]
+        return self._served.calibrated(Prediction.joined(parts))
 
     def _forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if kwargs:
@@ -185,7 +195,7 @@ class PosteriorModule(nn.Module):
         if leaves is None:
             return map_tensors(self._placed, self._summary(self._untraced(inputs)))
         with self._settings():
-            found = (self._prediction(*self._linearise(part)) for part in self._parts(leaves))
+            found = (self._served.calibrated(self._linearise(part)) for part in self._parts(leaves))
             parts = [self._summary(_Whole(**vars(part), mixing=self.mixing)) for part in found]
         if len(parts) == 1:
             return parts[0]
@@ -197,9 +207,6 @@ class PosteriorModule(nn.Module):
         found = {name: getattr(targets, name) for name in names}
         found |= decide(targets, dict(self.thresholds.named_buffers()))
         return {"mean": prediction.mean, "variance": prediction.variance, **found}
-
-    def _prediction(self, mean: Tensor, *products: Tensor) -> Prediction:
-        return self._served.calibrated(self._served.from_products(mean, *products))
 
     def _settings(self) -> AbstractContextManager[Any]:
         if torch.compiler.is_exporting():
@@ -233,10 +240,11 @@ class PosteriorModule(nn.Module):
             return [leaves]
         return [take(leaves, slice(start, start + step)) for start in range(0, count(leaves), step)]
 
-    def _linearise(self, leaves: list[Tensor]) -> tuple[Tensor, ...]:
+    def _linearise(self, leaves: list[Tensor]) -> Prediction:
         assert self.traced is not None
-        mean, products = self.traced(leaves, self.like)
-        return mean, *products
+        mean, (products, *others) = self.traced(leaves, self.like)
+        stand_ins = others.pop(0) if self._served.compression else None
+        return self._served.from_products(mean, products, stand_ins, others[0] if others else None)
 
     def _untraced(self, inputs: Inputs) -> Prediction:
         other = "These inputs differ in form or shape from those that the module was made for."

@@ -21,6 +21,8 @@ from linlap.network.copying import copy_module
 
 aten = torch.ops.aten
 Group = Mapping[str, Tensor]  # vectors in some of the weights, by name: (k, *weight.shape)
+# Gives the outputs, or a list of other tensors that are wanted with the outputs at its end.
+Call = Callable[[nn.Module, list[Tensor]], Tensor | list[Tensor]]
 
 
 class UntraceableError(RuntimeError):
@@ -57,11 +59,11 @@ def _rule(op: Any) -> Any:
 
 
 class _Flat(nn.Module):
-    def __init__(self, model: nn.Module, call: Callable[[nn.Module, list[Tensor]], Tensor]) -> None:
+    def __init__(self, model: nn.Module, call: Call) -> None:
         super().__init__()
         self.model, self.call = model, call
 
-    def forward(self, inputs: list[Tensor]) -> Tensor:
+    def forward(self, inputs: list[Tensor]) -> Tensor | list[Tensor]:
         return self.call(self.model, [x.clone() for x in inputs])
 
 
@@ -74,7 +76,7 @@ class Traced(nn.Module):
     def __init__(
         self,
         model: nn.Module,
-        call: Callable[[nn.Module, list[Tensor]], Tensor],
+        call: Call,
         example: list[Tensor],
         groups: Sequence[Group],
     ) -> None:
@@ -112,9 +114,11 @@ class Traced(nn.Module):
         for number, found in enumerate(vectors):
             for node, value in found.items():
                 self.register_buffer(f"vectors{number}_{slots[node]}", value.contiguous())
-        output = graph.output_node().args[0][-1]  # after any buffers that the model changes
+        # They come after any buffers that the model changes.
+        *others, output = graph.output_node().args[0][-len(signature.user_outputs) :]
+        self._others = [slots[node] for node in others]
         self._inputs, self._output = [slots[node] for node in inputs], slots[output]
-        self._steps = _plan(graph, output, slots, [set(found) for found in vectors])
+        self._steps = _plan(graph, {output, *others}, slots, [set(found) for found in vectors])
         self._dtype, self._n_axes = output.meta["val"].dtype, output.meta["val"].ndim
         self._counts = [len(next(iter(group.values()))) for group in groups]
         self._shapes = _Shapes([node.meta["val"] for node in inputs])
@@ -128,7 +132,10 @@ class Traced(nn.Module):
         return self._shapes.allow(inputs)
 
     def forward(self, inputs: list[Tensor], like: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Return the outputs and each group's tangents, with the device and dtype of `like`."""
+        """Return the outputs, and each group's tangents followed by the call's other tensors.
+
+        They have the device and the dtype of `like`.
+        """
         values = {slot: getattr(self, f"constant{slot}") for slot in self._constants}
         values.update(zip(self._inputs, inputs, strict=True))
         tangents = [
@@ -151,11 +158,12 @@ class Traced(nn.Module):
         # A bare .squeeze() in the model drops the batch axis of a lone example.
         outputs = values[self._output]
         outputs = outputs[None] if outputs.ndim < self._n_axes else outputs
-        return outputs, [
+        products = [
             outputs.new_zeros(k, *outputs.shape) if t is None else t.reshape(k, *outputs.shape)
             for k, known in zip(self._counts, tangents, strict=True)
             for t in [known.get(self._output)]
         ]
+        return outputs, products + [values[slot] for slot in self._others]
 
     def _placed(self, option: Any, values: dict[int, Any], like: Tensor) -> Any:
         """Tracing fixed the device and the dtype of new tensors. They are to follow `.to`."""
@@ -279,10 +287,10 @@ def _fold_batch_norms(
 
 
 def _plan(
-    graph: fx.Graph, output: fx.Node, slots: dict[fx.Node, int], reached: list[set[fx.Node]]
+    graph: fx.Graph, results: set[fx.Node], slots: dict[fx.Node, int], reached: list[set[fx.Node]]
 ) -> list[_Step]:
-    """Return the steps that the output needs, which leaves out the trace's own assertions."""
-    needed, last_reads = {output}, {}
+    """Return the steps that the results need, which leaves out the trace's own assertions."""
+    needed, last_reads = set(results), {}
     for node in reversed(graph.nodes):
         if node in needed:
             last_reads[node] = [source for source in node.all_input_nodes if source not in needed]

@@ -59,7 +59,9 @@ def _posterior_3_to_4(record: Record) -> Record:
 
 
 def _posterior_4_to_5(record: Record) -> Record:
-    return record | {"unused": []}
+    """Version 4 kept no baseline to soften from, and measured no distance in the features."""
+    fitted = record["fitted rule"] | {"temperature": 1.0, "baseline": None, "estimated": False}
+    return record | {"unused": [], "fitted rule": fitted, "feature layer": None}
 
 
 def _process_1_to_2(record: Record) -> Record:

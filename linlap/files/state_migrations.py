@@ -65,5 +65,10 @@ def _fit_from_2(job: Record, state: Record) -> None:
     state["tuner"] = {key: tuning[key] for key in ("secants", "history")}
 
 
+def _fit_from_3(job: Record, state: Record) -> None:
+    """Version 3's survey did not count a classifier's errors, so the fit takes it again."""
+    state["survey"] = None
+
+
 # By kind of file: the step from version 1, from version 2, and so on.
-MIGRATIONS = {"fit state": [_fit_from_1, _fit_from_2], "gaussian process state": []}
+MIGRATIONS = {"fit state": [_fit_from_1, _fit_from_2, _fit_from_3], "gaussian process state": []}

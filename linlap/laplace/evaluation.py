@@ -1,6 +1,7 @@
 """`linlap.evaluate`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, Literal
 
@@ -12,7 +13,9 @@ from linlap.data.sources import Pair
 from linlap.laplace.posterior import Posterior, sampled_network
 from linlap.metrics import Evaluation, Scorer
 from linlap.network.inputs import Inputs, take
+from linlap.rule import Rule
 from linlap.runtime import seeding
+from linlap.verdict import with_no_estimate
 
 Views = Callable[[Inputs], Sequence[Inputs]]
 _ANCHORS = 200  # for the score over views, as each costs about ten predictions
@@ -77,7 +80,13 @@ def evaluate(
             assert callable(views)
             found = (sampled.linearise(x, group=group) for x in views(inputs))
             scorer.add_views(list(map(sampled.calibrated, found)), targets)
-    return scorer.result()
+    result, fitted = scorer.result(), sampled.fitted
+    is_default = sampled.calibration is None and fitted.rule != Rule()
+    if is_default and posterior.likelihood.classifies and not fitted.estimated:
+        return replace(
+            result, verdict=with_no_estimate(result.verdict, fitted.baseline is not None)
+        )
+    return result
 
 
 def _pooled(pairs: list[Pair], size: int) -> Iterator[Pair]:

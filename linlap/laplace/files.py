@@ -18,9 +18,11 @@ from linlap.laplace.sampled import SampledNetwork
 from linlap.likelihoods import names
 from linlap.likelihoods.operators import Operator
 from linlap.network import signature
+from linlap.network.features import FeatureLayer
 from linlap.network.inputs import map_tensors
 from linlap.network.network import Network, Output
 from linlap.rule import Rule
+from linlap.softening import Baseline
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,7 @@ class FitRecord:
 
 def write(path: str | Path, sampled: SampledNetwork, fit: FitRecord, notes: dict[str, Any]) -> None:
     network, fitted, tuned = sampled.network, sampled.fitted, sampled.calibration
+    baseline = fitted.baseline and asdict(fitted.baseline)
     record = {
         "fingerprint": network.identity(),
         "unused": network.unused,
@@ -46,7 +49,8 @@ def write(path: str | Path, sampled: SampledNetwork, fit: FitRecord, notes: dict
         "output": None if callable(network.output) else network.output,
         "output is a function": callable(network.output),
         "likelihood": names.describe(sampled.likelihood),
-        "fitted rule": vars(fitted) | {"rule": asdict(fitted.rule)},
+        "fitted rule": vars(fitted) | {"rule": asdict(fitted.rule), "baseline": baseline},
+        "feature layer": sampled.feature_layer and asdict(sampled.feature_layer),
         "columns": asdict(sampled.columns),
         "calibration": tuned and vars(tuned) | {"rule": asdict(tuned.rule)},
         "compression": sampled.compression and vars(sampled.compression),
@@ -88,7 +92,11 @@ def read(
     samples = record["samples"].to(network.device, network.dtype)
     held = record.get("prior_std"), state["mode"], state["learnt"], record.get("compression")
     prior_std, mode, learnt, compression = map_tensors(lambda x: x.to(samples), held)
-    fitted = FittedRule(Rule(**state["rule"]), mode, learnt, state["consults"])
+    rule, baseline, layer = Rule(**state["rule"]), state["baseline"], record["feature layer"]
+    baseline = baseline and Baseline(**baseline | {"rule": Rule(**baseline["rule"])})
+    fitted = FittedRule(
+        **state | {"rule": rule, "mode": mode, "learnt": learnt, "baseline": baseline}
+    )
     sampled = SampledNetwork(
         network,
         likelihood,
@@ -99,6 +107,7 @@ def read(
         record["temperature"],
         record["spread"],
         compression and Compression(**compression),
+        layer and FeatureLayer(**layer),
     )
     history, how = list(map(read_round, record["history"])), Provenance(**record["provenance"])
     fit = FitRecord(

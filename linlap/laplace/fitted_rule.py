@@ -1,16 +1,24 @@
 """The predictive rule that a fit chooses from its training data."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from linlap import softening
+from linlap.laplace import midpoints
 from linlap.laplace.training_set import Examples, TrainingSet
+from linlap.likelihoods import Likelihood
+from linlap.network.autograd import refusal
+from linlap.network.inputs import Inputs
+from linlap.prediction import Prediction
 from linlap.rule import Rule, logit_variance
 from linlap.runtime import seeding
+from linlap.softening import Baseline
 
 # What `_guarded` looks at. On ResNet-20 that costs as much as 15,000 images do in a forward pass.
+# The midpoints take as many samples.
 _EXAMPLES, _SAMPLES = 512, 16
 _NUMBERS, _AT_ONCE = 2**28, 2**24  # in the outputs for those, in all and at one time
 # By how much a sample may raise a label's training loss: in nats, or as a share of that loss if
@@ -32,12 +40,29 @@ class FittedRule:
     mode: Tensor | None = None
     learnt: Tensor | None = None
     consults: bool = False  # whether predictions compute h
+    temperature: float = 1.0
+    baseline: Baseline | None = None  # from which a classifier's rule is softened
+    estimated: bool = False  # whether midpoints have shown the error on new inputs
 
     def vectors(self, samples: Tensor) -> Tensor:
         """Return the samples, and after them the vector for h if predictions need its product."""
         if self.mode is None or not self.consults:
             return samples
         return torch.cat([samples, (self.mode - (0 if self.learnt is None else self.learnt))[None]])
+
+    def prediction(self, outputs: Tensor, products: Tensor, likelihood: Likelihood) -> Prediction:
+        """Return the default prediction, from f and J `vectors`."""
+        gap = None
+        if self.consults:
+            gap = products[-1] - outputs if self.learnt is None else products[-1]
+            products = products[:-1]
+        return Prediction(outputs, products, likelihood, self.temperature, rule=self.rule, gap=gap)
+
+
+def baseline_of(data: TrainingSet, rule: Rule) -> Baseline | None:
+    """Return what softening starts from. Without labels, nothing says which tokens count."""
+    softens = data.likelihood.classifies and len(data.jacobian.output_shape) <= 1
+    return Baseline(rule, data.totals.error, data.totals.doubt) if softens else None
 
 
 def choose(data: TrainingSet, samples: Tensor, mode: Tensor | None, seed: int) -> FittedRule:
@@ -49,19 +74,53 @@ def choose(data: TrainingSet, samples: Tensor, mode: Tensor | None, seed: int) -
         width, reach = _guarded(data, samples[:_SAMPLES], seed)
         # The linear model knows only this data, and the network may know classes that it lacks.
         say = consults * _SAY * data.totals.rarest_class / (data.totals.rarest_class + _FEW_LABELS)
-        plain = (1 - width) / 2
-        rule = Rule(say / (1 - plain), width, reach, plain)
+        rule = Rule(say, reach=reach).widened(width)
     elif likelihood.has_noise:
         consults &= not data.has_operator
         rule = Rule(disagreement=_MIXTURE * consults)
     else:
         rule, consults = Rule(ceiling=_CEILING), False
-    return FittedRule(rule, mode, data.learnt, consults)
+    fitted = FittedRule(rule, mode, data.learnt, consults, baseline=baseline_of(data, rule))
+    return _softened(fitted, data, samples[:_SAMPLES], seed)
 
 
 def products(data: TrainingSet, n_samples: int) -> int:
     """Return at most how many times `choose` takes J v for one example of a classifier."""
-    return min(_EXAMPLES, data.n_examples) * min(_SAMPLES, n_samples)
+    examples = min(_EXAMPLES, data.n_examples) + min(midpoints.WANTED, data.n_examples)
+    return examples * min(_SAMPLES, n_samples)
+
+
+def _softened(fitted: FittedRule, data: TrainingSet, samples: Tensor, seed: int) -> FittedRule:
+    """Soften a classifier's rule to the error that midpoints of its training examples foretell."""
+    if (baseline := fitted.baseline) is None:
+        return fitted
+    likelihood, jacobian = data.likelihood, data.jacobian
+    room = _AT_ONCE // (len(samples) * jacobian.output_shape.numel())
+    batches = midpoints.midpoints(data, room, seed)
+    seen: list[tuple[Inputs, Tensor, Tensor]] = []
+
+    def accepts_them() -> bool:
+        for inputs, targets in batches:
+            inputs, outputs = data.own_jacobian.features(jacobian.network.prepare(inputs))
+            seen.append((inputs, outputs, likelihood.align(outputs, targets)))
+        return all(outputs.isfinite().all() for _, outputs, _ in seen)
+
+    if not batches or refusal(accepts_them):
+        return fitted
+    doubts = torch.cat([softening.doubts(likelihood, f) for _, f, _ in seen])
+    answers = torch.cat([softening.answers(likelihood, f) for _, f, _ in seen])
+    labels = torch.cat([likelihood.labels(y) for _, _, y in seen])
+    doubt, error = float(doubts.double().mean()), baseline.estimate(doubts, answers != labels)
+    # Midpoints of embeddings, or of a table's rows, are often easier than the examples themselves.
+    if doubt <= baseline.doubt or midpoints.change_class(answers, labels):
+        return fitted
+    fitted = replace(fitted, estimated=True)
+    if error <= doubt:  # which spares the samples' products
+        return fitted
+    vectors = fitted.vectors(samples)
+    found = [fitted.prediction(f, jacobian.apply(x, vectors), likelihood) for x, f, _ in seen]
+    rule, temperature = baseline.softened(found, error)
+    return replace(fitted, rule=rule, temperature=temperature)
 
 
 def _guarded(data: TrainingSet, samples: Tensor, seed: int) -> tuple[float, float]:

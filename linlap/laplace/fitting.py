@@ -15,7 +15,7 @@ from linlap.laplace import cost, diagonal, opening, posing
 from linlap.laplace.announcing import Announcer
 from linlap.laplace.estimation import Job
 from linlap.laplace.files import FitRecord
-from linlap.laplace.fitted_rule import FittedRule, choose
+from linlap.laplace.fitted_rule import FittedRule, baseline_of, choose
 from linlap.laplace.posing import Provenance
 from linlap.laplace.posterior import Posterior
 from linlap.laplace.prior import Hyperparameters, Precision, check_precision
@@ -26,6 +26,7 @@ from linlap.likelihoods import Gaussian, Likelihood, names
 from linlap.network import signature
 from linlap.network.modes import isolated
 from linlap.network.network import Network, Output
+from linlap.rule import Rule
 from linlap.runtime import processes
 from linlap.solvers.interface import Record
 from linlap.solvers.resources import Limits, Resources, check_choice, check_solve
@@ -84,7 +85,8 @@ def fit(
             A number, or one for each output or example, fixes it.
         sample_weight: A number for each example, which multiplies its log-likelihood.
         predictive: The rule that turns samples into probabilities and intervals. `"auto"` checks
-            the samples against the training data, and adds the linear model's own prediction.
+            the samples against the training data, adds the linear model's own prediction, and
+            softens a classifier to the error that it is estimated to make on new inputs.
             `"laplace"` is the paper's rule, which averages the likelihood over the samples as
             they are. A fixed `prior_precision` always gets the paper's rule.
         n_samples: How many samples to draw. Memory and the time to predict grow with it. A
@@ -171,7 +173,7 @@ def fit(
         # Choosing also refuses what cannot fit, before all of it is read.
         announcer.before_survey(choose_method(), resumed=bool(file.saved))
         opening.check_derivatives(data)
-        asked_for: Record = {"likelihood": repr(data.likelihood), "n_samples": int(n_samples)}
+        asked_for = {"likelihood": repr(data.likelihood), "prior": repr((prior, prior_precision))}
         set_up, method = opening.set_up(data, file.saved), choose_method()
         announcer.describe(method)
         how = Provenance(
@@ -185,8 +187,8 @@ def fit(
             zeros=data.fingerprint("zeros"),
             noise_by_example=data.noise_by_example,
         )
-        asked_for |= {"prior": repr((prior, prior_precision))}
-        saved = file.take(partial(_describe, data, how, asked_for, file.job.get("model")))
+        named = asked_for | {"n_samples": int(n_samples)}
+        saved = file.take(partial(_describe, data, how, named, file.job.get("model")))
         outputs = _same_outputs(data, saved.get("outputs"), state)
         find_diagonal = partial(_diagonal, data, prior, how.seed, saved)
         hyper = Hyperparameters(data, prior, prior_precision, find_diagonal)
@@ -222,7 +224,7 @@ def fit(
         samples, outcome = posing.offsets(found.answers[:n_samples], tuner.operator), found.outcome
         outcome.warn()
         history = [*tuner.history, tuner.summary(found)]
-        fitted = FittedRule()
+        fitted = FittedRule(baseline=baseline_of(data, Rule()))
         if hyper.tune_precision and predictive == "auto":
             mode = None if data.likelihood.is_large else found.mode
             mode = None if mode is None else posing.offsets(mode, tuner.operator)
@@ -233,7 +235,12 @@ def fit(
         _warn_of_degenerate_evidence(hyper, history[-1].effective_dimension, fitted.consults)
     likelihood = data.likelihood.with_noise(hyper.noise_std())
     sampled = SampledNetwork(
-        network, likelihood, fitted.vectors(samples), fitted, data.source.layout
+        network,
+        likelihood,
+        fitted.vectors(samples),
+        fitted,
+        data.source.layout,
+        temperature=fitted.temperature,
     )
     how = replace(how, ways=data.jacobian.ways())
     weighted = data.source.row_weights

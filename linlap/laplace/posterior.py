@@ -13,17 +13,16 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from linlap import calibration
 from linlap.acquisition import acquire
 from linlap.data import frames
 from linlap.data.pools import is_batched, read_pool
 from linlap.data.sources import reads_by_index
 from linlap.export.serving import PosteriorModule
 from linlap.laplace import files, leaving_out, marginal
+from linlap.laplace.calibrating import calibrate
 from linlap.laplace.compressing import compress
-from linlap.laplace.deferred import one_token_each
 from linlap.laplace.evidence import Round
-from linlap.laplace.fitted_rule import choose
+from linlap.laplace.fitted_rule import baseline_of, choose
 from linlap.laplace.sampled import SampledNetwork
 from linlap.laplace.updating import Continuation
 from linlap.likelihoods import Likelihood
@@ -141,7 +140,7 @@ class Posterior:
         parts = [sampled.predict(batch, approximate) for batch in batches]
         if not parts:
             raise ValueError("There are no inputs to predict at: the data is empty.")
-        return parts[0] if len(parts) == 1 else Prediction.joined(parts)
+        return Prediction.joined(parts)
 
     def acquire(self, pool: Any, n: int, *, progress: bool = True) -> Tensor:
         """Return the indices of the `n` inputs in `pool` that are worth labelling together.
@@ -250,11 +249,12 @@ class Posterior:
         limits, old = Limits(max_passes, max_minutes, progress=progress), self._sampled.fitted
         with self._continuing(limits, distributed, "update") as further:
             new = further.more_data(new_data, seen, sample_weight, old.mode, self.history[-1])
-            fitted = replace(old, mode=new.mode)
+            fitted = replace(old, mode=new.mode, baseline=baseline_of(new.data, Rule()))
             if old.rule != Rule():
                 fitted = choose(new.data, new.samples, new.mode, new.provenance.seed)
         new.outcome.warn()
-        vectors, self.temperature, self.spread = fitted.vectors(new.samples), 1.0, 1.0
+        vectors = fitted.vectors(new.samples)
+        self.temperature, self.spread = fitted.temperature, 1.0
         self._sampled = replace(self._sampled, vectors=vectors, fitted=fitted, calibration=None)
         self._fit = replace(
             self._fit,
@@ -280,7 +280,7 @@ class Posterior:
 
         Returns:
             The linear model's predictions in the data's order, under the predictive rule that the
-            fit chose. `calibrate` does not change them.
+            fit chose for its training data. `calibrate` does not change them.
 
         Raises:
             ValueError: For other data, a compressed posterior, an operator or a language model.
@@ -298,7 +298,9 @@ class Posterior:
             model.outcome.warn()
         for doubt in doubts:
             warnings.warn(doubt, stacklevel=2)
-        return replace(found, rule=self._sampled.fitted.rule).to(self._sampled.network.model_device)
+        fitted = self._sampled.fitted
+        rule = fitted.baseline.rule if fitted.baseline else fitted.rule
+        return replace(found, rule=rule).to(self._sampled.network.model_device)
 
     def log_evidence(
         self,
@@ -370,23 +372,27 @@ class Posterior:
     ) -> "Posterior":
         """Tune the temperature and the predictive rule on held-out data, and return self.
 
-        The objective is "nll", or "joint" for the best joint score at which the NLL stays below
-        the plain network's. A random half of the examples does the tuning. The other half is kept
-        for `Prediction.accepted`, `unfamiliar`, `sets` and conformal intervals, whose examples show
-        the call.
+        A random half of the examples does the tuning. The other half sets the thresholds of
+        `Prediction.unfamiliar`, `accepted`, `sets` and conformal intervals.
+
+        Args:
+            validation_data: Examples that training has not seen, in any form that `fit` takes, or
+                inputs alone, as `predict` takes them. Inputs alone soften a classifier to the error
+                that is estimated at them, and prepare `unfamiliar`. Other decisions need labels.
+            objective: With labels, "nll", or "joint" for the best joint score at which the NLL
+                stays below the plain network's.
+            progress: Whether to show progress bars.
+            distributed: As for `fit`.
+
+        >>> x, model = torch.randn(200, 2), nn.Linear(2, 3)
+        >>> posterior = linlap.fit(model, (x[:100], model(x[:100]).argmax(1)), "classification")
+        >>> posterior.calibrate(x[100:]).predict(100 * x[:2]).unfamiliar()
+        tensor([True, True])
         """
-        calibration.check_objective(objective)
-        sampled, pairs = sampled_network(self), []
-        with (
-            sampled.joining(distributed, "calibrate") as group,
-            sampled.held_out(validation_data, group, progress) as (batches, _),
-        ):
-            for key, (x, y) in enumerate(batches):
-                pair = sampled.linearise(x, group=group), y
-                pairs.append(one_token_each(*pair, key) if self.likelihood.is_large else pair)
-        tuned = calibration.calibrate(pairs, objective)
-        self._sampled = replace(sampled, calibration=tuned)
-        self.temperature, self.spread = tuned.temperature, tuned.spread
+        sampled = calibrate(
+            sampled_network(self), validation_data, objective, progress, distributed
+        )
+        self._sampled, self.temperature, self.spread = sampled, sampled.temperature, sampled.spread
         return self
 
     def save(self, path: str | Path) -> None:

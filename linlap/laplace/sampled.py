@@ -20,9 +20,11 @@ from linlap.laplace.fitted_rule import FittedRule
 from linlap.laplace.sharing import SharedJacobian, open_shared
 from linlap.likelihoods import Likelihood
 from linlap.likelihoods.decisions import HeldOut
+from linlap.network.features import FeatureLayer, Recorder, find_layer
 from linlap.network.inputs import Inputs, count, map_tensors, needs_gradient, take, tensors
 from linlap.network.modes import isolated
 from linlap.network.network import Network
+from linlap.network.replicas import Wrappers
 from linlap.prediction import Prediction
 from linlap.rule import Rule
 from linlap.runtime import processes
@@ -44,6 +46,7 @@ class SampledNetwork:
     temperature: float = 1.0
     spread: float = 1.0
     compression: Compression | None = None  # with which `samples` are only the kept directions
+    feature_layer: FeatureLayer | None = None  # whose input the predictions keep, for `unfamiliar`
     _jacobians: dict[tuple[Any, ...], SharedJacobian] = field(default_factory=dict)
 
     @property
@@ -65,6 +68,16 @@ class SampledNetwork:
         if tuned and (tuned.temperature, tuned.spread) == (self.temperature, self.spread):
             return HeldOut(tuned.scores or {})
         return HeldOut()
+
+    def with_features(self, inputs: Inputs) -> "SampledNetwork":
+        """Return this with a `feature_layer`, if the network has one for inputs like these."""
+        with isolated(self.network.device):
+            inputs = self.network.prepare(inputs, detach=True)
+            by_position = self.likelihood.exclusive and len(self.jacobian(inputs).output_shape) > 1
+            example = take(inputs, [i % count(inputs) for i in range(3)])
+            layer = None if by_position else find_layer(self.network, example)
+        layer = layer and replace(layer, adds_size=not self.likelihood.classifies)
+        return replace(self, feature_layer=layer)
 
     def predict(self, inputs: Inputs, approximate: bool | None = None) -> Prediction:
         """Return the calibrated prediction for one batch, on the device of the user's model."""
@@ -94,21 +107,23 @@ class SampledNetwork:
             if not total:
                 raise ValueError("There are no inputs to predict at: the batch is empty.")
             jacobian = self.jacobian(inputs).among(group)
-            found = []
+            found, layer = [], self.feature_layer
             for start in range(0, total, jacobian.capacity):
                 part = take(inputs, slice(start, start + jacobian.capacity))
-                found.append(self._products(jacobian, part, approximate))
-                checks.check_outputs(found[-1][0])
-            means, *products = zip(*found, strict=True)
-            return self.from_products(torch.cat(means), *(torch.cat(x, dim=1) for x in products))
+                recorder = Recorder([layer.name] if layer else [])
+                products = self._products(jacobian, part, approximate, recorder.wrappers)
+                checks.check_outputs(products[0])
+                features = layer.features(recorder, part, count(part)) if layer else None
+                found.append(self.from_products(*products, features))
+            return Prediction.joined(found)
 
     def _products(
-        self, jacobian: SharedJacobian, inputs: Inputs, approximate: bool | None
-    ) -> tuple[Tensor, ...]:
-        """Return the arguments of `from_products`."""
+        self, jacobian: SharedJacobian, inputs: Inputs, approximate: bool | None, wrappers: Wrappers
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the first arguments of `from_products`."""
         if self.compression is None:
-            return jacobian.predict(inputs, self.vectors, approximate)
-        outputs, stand_ins = self.compression.run(self.network, inputs)
+            return *jacobian.predict(inputs, self.vectors, approximate, wrappers), None
+        outputs, stand_ins = self.compression.run(self.network, inputs, wrappers)
         shape = (count(inputs), *jacobian.output_shape)
         outputs, stand_ins = outputs.reshape(shape), stand_ins.reshape(-1, *shape)
         if not len(self.vectors):
@@ -132,21 +147,20 @@ class SampledNetwork:
         return torch.stack(found)
 
     def from_products(
-        self, outputs: Tensor, products: Tensor, stand_ins: Tensor | None = None
+        self, outputs: Tensor, products: Tensor, stand_ins: Tensor | None, features: Tensor | None
     ) -> Prediction:
         """Return the prediction before any calibration, from f, J `vectors` and any stand-ins."""
-        fitted, gap = self.fitted, None
-        if fitted.consults:
-            gap = products[-1] - outputs if fitted.learnt is None else products[-1]
-            products = products[:-1]
+        found = self.fitted.prediction(outputs, products, self.likelihood)
         if self.compression is not None and stand_ins is not None:
-            products = self.compression.deviations(products, stand_ins)
-        return Prediction(outputs, products, self.likelihood, rule=fitted.rule, gap=gap)
+            found = replace(
+                found, deviations=self.compression.deviations(found.deviations, stand_ins)
+            )
+        return replace(found, features=features)
 
     def calibrated(self, found: Prediction) -> Prediction:
         """Apply what `calibrate` found, and the user's own temperature and spread."""
-        found = replace(found, rule=self.rule).adjusted(self.temperature, self.spread)
-        return found.with_held_out(self.kept_scores)
+        tuned = Calibration(self.temperature, self.spread, self.rule)
+        return tuned.of(found).with_held_out(self.kept_scores)
 
     def jacobian(self, inputs: Inputs) -> SharedJacobian:
         """Return the Jacobian for inputs of about this size, which sets how many fit in a call."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from linlap import softening
 from linlap.laplace import checks
 from linlap.laplace.training_set import Examples, Totals, TrainingSet
 from linlap.runtime import seeding
@@ -16,7 +17,7 @@ _IMPOSSIBLE = 1e-18
 
 def survey(data: TrainingSet) -> Totals:
     likelihood, group = data.likelihood, data.group
-    watch, labels = checks.ChanceWatch(likelihood), _LabelCounts()
+    watch, labels = checks.ChanceWatch(likelihood), _LabelCounts(data.jacobian.network.device)
     totals = torch.zeros(5, data.n_groups, dtype=torch.float64, device=data.jacobian.network.device)
     typical_rows, observed = 0.0, True
     for batch in data.read_with_bar(seeding.permutation(data.n_batches, "survey"), "checking"):
@@ -53,8 +54,11 @@ def survey(data: TrainingSet) -> Totals:
         return found
     shares = [torch.tensor(own, device="cpu") for own in group.poll(labels.tolist()) if own]
     counts, weighted, expected = torch.stack(shares).sum(0)
+    positions, wrong, doubt = map(sum, zip(*group.poll(labels.answers.tolist()), strict=True))
     return replace(
         found,
+        error=wrong / positions,
+        doubt=doubt / positions,
         rarest_class=float(counts[expected > _IMPOSSIBLE].min()) / data.share,
         mean_class_weight=float(weighted.sum() / counts.sum()),
     )
@@ -66,8 +70,10 @@ class _LabelCounts:
     Each label of a multi-label vector has two classes of its own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._sums: Tensor | float = 0.0
+        # The positions that count, the wrong answers among them, and the doubt in them.
+        self.answers = torch.zeros(3, dtype=torch.float64, device=device)
 
     def add(self, batch: Examples) -> None:
         likelihood = batch.likelihood
@@ -80,6 +86,10 @@ class _LabelCounts:
         width = probs[0].numel() if by_label else probs.shape[-1]
         parts = hard.mul_(weight), batch.counts(), probs.mul_(weight)
         self._sums += torch.stack([part.reshape(-1, width).sum(0) for part in parts]).double()
+        counted = parts[1].any(1).to(probs)
+        wrong = softening.answers(likelihood, batch.outputs) != likelihood.labels(batch.targets)
+        terms = counted, wrong.to(probs), softening.doubts(likelihood, batch.outputs)
+        self.answers += torch.stack([term.flatten() @ counted for term in terms]).double()
 
     def tolist(self) -> list[list[float]]:
         return self._sums.tolist() if isinstance(self._sums, Tensor) else []

@@ -106,6 +106,8 @@ class Totals:
     all_observed: bool = False
     rarest_class: float = 0.0  # its number of labels
     mean_class_weight: float = 1.0  # over the labels
+    error: float = 0.0  # the share of the labels that the network gets wrong
+    doubt: float = 0.0  # the mean of one minus its top probability there
 
 
 class TrainingSet:

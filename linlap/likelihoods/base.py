@@ -29,6 +29,8 @@ class Belief(Protocol):
     def predictive_variance(self) -> Tensor: ...
     @property
     def temperature(self) -> float: ...
+    @property
+    def features(self) -> Tensor | None: ...
     def parts(self) -> Iterator[tuple[slice, "Belief"]]: ...
     def basis(self) -> Tensor: ...
     def tables(self) -> Sequence[Tensor]: ...
@@ -316,19 +318,18 @@ class TargetDistribution:
         return variance.clamp(min=torch.finfo(variance.dtype).tiny).log().mean(1)
 
     def held_out_scores(self, targets: Tensor, key: int) -> dict[str, Tensor]:
-        """Return these examples' part of a `decisions.HeldOut`. `key` fixes any random choice.
+        """Return what these targets add to a `decisions.HeldOut`. `key` fixes any random choice.
 
         The conformal score is the error in predictive deviations. Each entry of a vector of
         outputs has its own column.
         """
-        found = {"novelty": self.novelty[:, None]}
         if not self.has("moments"):
-            return found
+            return {}
         scores = (targets - self.location).abs() / self.total_variance.sqrt()
         scores = scores.where(self.likelihood.observed(targets), math.nan)
         if scores.ndim > 2:
-            return found | {"conformal": conformal.one_of_each(scores, key)}
-        return found | {"conformal": scores.reshape(len(scores), -1)}
+            return {"conformal": conformal.one_of_each(scores, key)}
+        return {"conformal": scores.reshape(len(scores), -1)}
 
     def conformal_interval(self, threshold: Tensor) -> tuple[Tensor, Tensor]:
         std = self.total_variance.sqrt()

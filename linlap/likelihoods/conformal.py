@@ -42,19 +42,19 @@ def uncalibrated(wish: str, examples: int) -> TooFewExamplesError:
     )
 
 
-def too_few(wish: str, examples: int, count: int) -> TooFewExamplesError:
+def too_few(wish: str, examples: int, count: int, kind: str = "labelled") -> TooFewExamplesError:
     return TooFewExamplesError(
-        f"{wish} needs {examples} labelled examples for its threshold, and there are {count}. "
+        f"{wish} needs {examples} {kind} examples for its threshold, and there are {count}. "
         f"{_remedy(examples)}"
     )
 
 
-def threshold(scores: Tensor | None, level: float, wish: str) -> Tensor:
+def threshold(scores: Tensor | None, level: float, wish: str, kind: str = "labelled") -> Tensor:
     """Return, by column, what a new score stays within with probability at least `level`."""
     if scores is None:
         raise uncalibrated(wish, needed(level))
     counts = (~scores.isnan()).sum(0)
     if counts.min() < needed(level):
-        raise too_few(wish, needed(level), int(counts.min()))
+        raise too_few(wish, needed(level), int(counts.min()), kind)
     ranks = torch.ceil((counts + 1).double() * level - _ROUNDING).long().clamp(min=1)
     return scores.sort(0).values.gather(0, ranks[None] - 1)[0]  # NaN sorts last

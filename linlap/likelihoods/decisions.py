@@ -8,13 +8,14 @@ import torch
 from scipy.stats import binom
 from torch import Tensor
 
-from linlap.likelihoods import conformal
+from linlap.likelihoods import conformal, familiarity
 from linlap.likelihoods.base import Likelihood, TargetDistribution
 from linlap.likelihoods.conformal import TooFewExamplesError
 
 LEVEL, ERROR, FALSE_ALARMS = 0.9, 0.05, 0.05  # the defaults everywhere
 _DOUBT = 0.1  # the share of held-out sets after which the error may exceed what was asked
 Scored = Sequence[tuple[TargetDistribution, Tensor]]  # with aligned targets
+_UNLABELLED = "unlabelled"  # marks the scores of inputs whose targets were not known
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,19 @@ class HeldOut:
     "conformal" is (examples, columns) and "novelty" (examples, 1). "classes" is (labels, 2), with
     each true class and its score, and "counts" has their number by class. "answers" is
     (examples, 2), with the confidence and whether the answer is wrong. "trials" is the same for the
-    half that tuned, from which nothing else comes.
+    half that tuned, from which the statistics of `familiarity` also come.
     """
 
     scores: Mapping[str, Tensor] = field(default_factory=dict)
 
     @staticmethod
-    def of(tuning: Scored, kept: Scored) -> "HeldOut":
+    def of(tuning: Scored, kept: Scored, *, labelled: bool = True) -> "HeldOut":
+        """Unless they are `labelled`, the targets only say which positions count."""
+        scores = _novelty_scores(tuning, kept)
+        if not labelled:
+            return HeldOut(scores | {_UNLABELLED: torch.zeros(0, device="cpu")})
         found = [each.held_out_scores(y, key) for key, (each, y) in enumerate(kept)]
-        scores = {name: torch.cat([part[name].cpu() for part in found]) for name in found[0]}
+        scores |= {name: torch.cat([part[name].cpu() for part in found]) for name in found[0]}
         if "counts" in scores:
             scores["counts"] = scores["counts"].sum(0)
         if "answers" in scores:
@@ -57,12 +62,22 @@ class HeldOut:
     def conformal(self, level: float) -> Tensor:
         """Return the threshold of the sets or intervals, by column."""
         check_rate("level", level, LEVEL)
-        return conformal.threshold(self.scores.get("conformal"), level, f"The level {level:g}")
+        wish = f"The level {level:g}"
+        self._check_labels(wish)
+        return conformal.threshold(self.scores.get("conformal"), level, wish)
+
+    def _check_labels(self, wish: str) -> None:
+        if _UNLABELLED in self.scores:
+            raise TooFewExamplesError(
+                f"{wish} needs labels, and this posterior was calibrated on inputs alone. Call "
+                "posterior.calibrate((inputs, targets)) with held-out examples."
+            )
 
     def by_class(self, level: float) -> Tensor:
         """Return each class's own threshold, as in Mondrian conformal prediction."""
         check_rate("level", level, LEVEL)
         wish, needed = f"The level {level:g} by class", conformal.needed(level)
+        self._check_labels(wish)
         if "novelty" in self.scores and "classes" not in self.scores:
             raise ValueError("by_class is for classes, or for a vector of binary labels.")
         if "classes" not in self.scores:
@@ -81,7 +96,8 @@ class HeldOut:
         """Return the novelty that at most this share of familiar inputs exceeds."""
         check_rate("false_alarms", false_alarms, FALSE_ALARMS)
         wish = f"A rate of {false_alarms:g} false alarms"
-        return conformal.threshold(self.scores.get("novelty"), 1 - false_alarms, wish)
+        kind = _UNLABELLED if _UNLABELLED in self.scores else "labelled"
+        return conformal.threshold(self.scores.get("novelty"), 1 - false_alarms, wish, kind)
 
     def confidence(self, error: float) -> Tensor:
         """Return the confidence above which at most this share of the answers is wrong.
@@ -92,6 +108,7 @@ class HeldOut:
         """
         check_rate("error", error, ERROR)
         wish, needed = f"An error of {error:g}", math.ceil(math.log(_DOUBT) / math.log1p(-error))
+        self._check_labels(wish)
         if "answers" not in self.scores:
             raise conformal.uncalibrated(wish, needed)
         answers, trials = self.scores["answers"], self.scores["trials"]
@@ -119,7 +136,18 @@ class HeldOut:
             except TooFewExamplesError:
                 if rate is not None:
                     raise
-        return found
+        return found | (familiarity.statistics(self.scores) if "unfamiliar" in found else {})
+
+
+def _novelty_scores(tuning: Scored, kept: Scored) -> dict[str, Tensor]:
+    """Describe the familiar inputs by one half, and score the other, as new ones will be."""
+    found, scores = familiarity.describe([each for each, _ in tuning]), []
+    for key, (each, y) in enumerate(kept):
+        values = familiarity.score(each, found)
+        if each.likelihood.exclusive:
+            values = values.where(each.likelihood.observed(y), math.nan)
+        scores.append(conformal.one_of_each(values, key).cpu())
+    return found | {"novelty": torch.cat(scores)}
 
 
 def decide(targets: TargetDistribution, thresholds: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -129,9 +157,13 @@ def decide(targets: TargetDistribution, thresholds: Mapping[str, Tensor]) -> dic
         found["sets"] = targets.sets(thresholds["conformal"])
     elif "conformal" in thresholds:
         found["lower"], found["upper"] = targets.conformal_interval(thresholds["conformal"])
-    for name, score in (("accepted", "confidence"), ("unfamiliar", "novelty")):
+    scores = {
+        "accepted": lambda: targets.confidence,
+        "unfamiliar": lambda: familiarity.score(targets, thresholds),
+    }
+    for name, score in scores.items():
         if name in thresholds:
-            values = getattr(targets, score)
+            values = score()
             found[name] = values > thresholds[name].to(values)
     return found
 

@@ -215,8 +215,12 @@ class ClassDistribution(TargetDistribution):
         The first finds inputs between the classes, and the second those that the network is sure
         of without cause. A rule that narrows the samples would hide most of the second.
         """
-        information = torch.cat([self._information(part) for _, part in self.belief.parts()])
-        return self._by_answer(self.entropy + _INFORMATION_WEIGHT * information).mean(-1)
+        return self._by_answer(self.entropy + _INFORMATION_WEIGHT * self.full_information).mean(-1)
+
+    @property
+    def full_information(self) -> Tensor:
+        """The samples' mutual information at their full width."""
+        return torch.cat([self._information(part) for _, part in self.belief.parts()])
 
     def _information(self, part: Belief) -> Tensor:
         both = torch.cat([part.mean + part.deviations, part.mean - part.deviations])
@@ -237,12 +241,12 @@ class ClassDistribution(TargetDistribution):
         scores = -probs.gather(-1, labels[..., None])[..., 0]
         wrong = observed & (labels != probs.argmax(-1))
         if likelihood.exclusive:
-            columns = labels, scores.where(wrong, -1.0), self.confidence, wrong, self.novelty
+            columns = labels, scores.where(wrong, -1.0), self.confidence, wrong
             # The same lottery picks the same position for each column.
             drawn = (x.to(probs).where(observed, math.nan) for x in columns)
             table = torch.cat([conformal.one_of_each(x, key) for x in drawn], 1).cpu()
             table = table[~table[:, 0].isnan()]
-            names = {"classes": (0, 2), "conformal": (1, 2), "answers": (2, 4), "novelty": (4, 5)}
+            names = {"classes": (0, 2), "conformal": (1, 2), "answers": (2, 4)}
             found = {name: table[:, slice(*ends)] for name, ends in names.items()}
             return found | {"counts": table[:, 0].long().bincount(minlength=probs.shape[-1])[None]}
         true, scores = self._by_answer(observed & (labels == 1)), self._by_answer(scores)
@@ -251,7 +255,6 @@ class ClassDistribution(TargetDistribution):
             # An example with no true label, which any set covers, gets the least score.
             "conformal": scores.where(true, -1.0).amax(1, keepdim=True),
             "answers": answers.cpu()[self._by_answer(observed).any(1).cpu()],
-            "novelty": self.novelty[:, None],
         }
         if labels.ndim <= 2:
             true, scores = true.cpu(), scores.cpu()

@@ -262,7 +262,7 @@ def _picked(result: Any, output: Any) -> Any:
 
 def _hashes(module: nn.Module) -> tuple[str, dict[str, int]]:
     """Return a hash of all the tensors that a checkpoint would hold, and a checksum of each."""
-    digest, checksums = hashlib.sha256(), {}
+    digest, checksums = hashlib.sha256(), dict[str, int]()
     for name, value in sorted(module.state_dict().items()):
         if isinstance(value, Tensor) and not name.endswith("num_batches_tracked"):
             digest.update(f"{name}{tuple(value.shape)}".encode())

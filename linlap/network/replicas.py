@@ -18,6 +18,15 @@ from linlap.network.copying import COMPRESSED, copy_module
 Wrappers = Mapping[str, Callable[..., Any]]
 
 
+def nested(inner: Wrappers, outer: Wrappers) -> Wrappers:
+    """Return both. Where they share a layer, `outer` sees the call first."""
+
+    def both(name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return outer[name](partial(inner[name], forward), *args, **kwargs)
+
+    return {**inner, **outer} | {name: partial(both, name) for name in outer if name in inner}
+
+
 class Replicas:
     """Lends out replicas of a module that is itself never run or changed."""
 

@@ -100,7 +100,7 @@ def _adapters(module: nn.Module) -> Iterator[Tensor]:
 
 
 def unused(module: nn.Module, uncertain: Collection[str], run: Callable[..., Tensor]) -> list[str]:
-    """Return the fixed parameters that the outputs do not depend on. See `last_layers` for `run`."""
+    """Return the fixed parameters that no output depends on. See `last_layers` for `run`."""
     fixed = {name: x for name, x in module.named_parameters() if name not in uncertain}
     idle: list[str] = []
 
@@ -147,25 +147,31 @@ def matching(module: nn.Module, patterns: Sequence[str]) -> list[str]:
     return _names(module, chosen)
 
 
+def _own(layer: nn.Module) -> list[nn.Parameter]:
+    return list(layer.parameters(recurse=parametrize.is_parametrized(layer)))
+
+
+def with_matrices(module: nn.Module) -> dict[str, nn.Module]:
+    """Return the layers that hold a matrix or a kernel of their own, by name."""
+    return {path: x for path, x in module.named_modules() if any(w.ndim > 1 for w in _own(x))}
+
+
 def last_layers(module: nn.Module, run: Callable[..., Tensor]) -> list[str]:
     """Return the layers with a matrix or kernel that reach the outputs and feed no other such.
 
     `run` takes weights and wrappers, and returns the outputs on an example.
     """
 
-    def own(layer: nn.Module) -> list[nn.Parameter]:
-        return list(layer.parameters(recurse=parametrize.is_parametrized(layer)))
-
     def note(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         inputs = tensors((args, kwargs))
         calls.append((layer, list(map(debug_unwrap, inputs))))  # the model may use torch.func
         return forward(*args, **kwargs)
 
-    layers = {path: x for path, x in module.named_modules() if any(w.ndim > 1 for w in own(x))}
+    layers = with_matrices(module)
     weights = leaves(dict(module.named_parameters()))
     calls: list[tuple[nn.Module, list[Tensor]]] = []
     used = reached([run(weights, {path: partial(note, x) for path, x in layers.items()})], weights)
-    names = {layer: _names(module, own(layer)) for layer in layers.values()}
+    names = {layer: _names(module, _own(layer)) for layer in layers.values()}
     calls = [(layer, inputs) for layer, inputs in calls if set(names[layer]) & set(used)]
     if not calls:
         return used

@@ -237,3 +237,19 @@ def test_calibrate_takes_the_validation_split_and_agrees_with_the_library(run, d
     found = linlap.load("posterior.safetensors", model)
     assert (found.temperature, found.spread) != (1, 1) and found.notes == expected.notes
     torch.testing.assert_close(found.predict(x).probs, expected.predict(x).probs, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("form", ["npz", "folder", "ignored"])
+def test_calibrate_takes_inputs_without_labels(run, digits, form):
+    pixels = (255 * models.digits_data()[1][0][100:160, 0]).byte().numpy()
+    np.savez("npz.npz", x=pixels)
+    np.savez("ignored.npz", x=pixels, y=np.zeros(60))
+    Path("folder").mkdir()
+    for number, image in enumerate(pixels):
+        Image.fromarray(image).save(f"folder/{number}.png")
+    gamma(run, "data.npz")
+    rest = ["posterior.safetensors", *MODEL, "--data", form + ".npz" * (form != "folder")]
+    assert "no labels" in run("calibrate", *rest, *["--no-labels"] * (form == "ignored"))
+    row = next(csv.DictReader(io.StringIO(run("predict", *rest))))
+    assert "unfamiliar" in row and not {"accepted", "set_90"} & set(row)
+    assert "needs labels" in run("predict", *rest, "--error", 0.1, fails=True)

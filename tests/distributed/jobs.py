@@ -36,6 +36,16 @@ def summary(name, posterior):
     return {name: dense.flat(posterior.weight_samples), f"{name} precision": precision}
 
 
+def softened(shard):
+    """Return a memoriser's mean doubt by default, and its answers after unlabelled inputs."""
+    model, (x, y), (new, _) = trained.memoriser()
+    posterior = trained.fit(model, (x[shard], y[shard]), n_samples=16)
+    default = 1 - posterior.predict(new[:300]).probs.amax(1).mean()
+    found = posterior.calibrate(new[:600][shard], progress=False).predict(new[600:900])
+    doubts = torch.stack([default, 1 - found.probs.amax(1).mean()])
+    return {"doubts": doubts, "unfamiliar": found.unfamiliar(0.2)}
+
+
 def everything(rank, size, folder):
     """Without a process group at first, and then in the user's own."""
     model, (x, y), test = trained.blobs()
@@ -61,6 +71,8 @@ def everything(rank, size, folder):
         scores = linlap.evaluate(posterior, test, distributed=distributed, progress=False)
         found[name] = torch.tensor([*scores.linlap.values(), scores.n_examples])
         found[f"work {name}"] = torch.tensor(sum(seen))
+
+    found |= softened(slice(rank, None, size))  # each holds one class
 
     with mock.patch.multiple(factored_rows, **trained.ALWAYS_FACTORED):
         found |= summary("factored", trained.fit(model, (x, y), **TUNED))

@@ -75,6 +75,12 @@ def test_a_shared_fit_gives_what_one_process_gives(ranks, solver):
         assert dense.relative_error(ranks[0][solver], dense.flat(alone.weight_samples)) < 0.01
 
 
+def test_shards_give_the_estimate_of_the_error_that_one_process_gives(ranks):
+    alone = JOBS["softened"](slice(None))["doubts"]
+    torch.testing.assert_close(ranks[0]["doubts"], alone, atol=0.04, rtol=0)
+    assert 0.1 < ranks[0]["unfamiliar"].float().mean() < 0.3
+
+
 @pytest.mark.parametrize(("form", "count"), [("shards", 96), ("sampler", 95), ("streams", 96)])
 def test_each_example_counts_once(ranks, form, count):
     model, (x, _), (points, _) = trained.blobs()
