@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 import linlap
 from linlap import Prediction, calibration, joint, metrics, plots, robustness, shifts
+from linlap.laplace.posterior import sampled_network
 from linlap.metrics import Score
 
 import peers
@@ -34,6 +35,7 @@ parser.add_argument("--members", nargs="*", default=[], help="the rest of an ens
 parser.add_argument("--methods", nargs="+", default=METHODS[:2], choices=METHODS)
 parser.add_argument("--objectives", nargs="*", default=["nll", "joint"], help="of calibrate")
 parser.add_argument("--ood", type=Path, help="by default the other of the two in data/")
+parser.add_argument("--mnist", type=Path, default=Path("data/mnist"), help="holds test.npz")
 parser.add_argument("--out", type=Path, default=Path("out/comparison"))
 parser.add_argument("--train-limit", type=int, help="use only this many training images")
 parser.add_argument("--scored", type=int, default=10_000, help="the other sets are in proportion")
@@ -48,6 +50,7 @@ SETS = {
     "scored": x,
     "views": torch.stack(shifts.mirrored_views(x[:anchors]), dim=1).flatten(0, 1),
     "unfamiliar": resnets.unfamiliar(args, few),
+    "digits": resnets.digits(args, few),  # for unfamiliar.py
     "noise": torch.cat([shifts.add_noise(part, 0.1) for part in x[:few].split(250)]),
 }
 Found = dict[str, Prediction]
@@ -60,8 +63,8 @@ def network(checkpoint: str) -> nn.Module:
 def prepare(method: str) -> Predictor:
     torch.manual_seed(0)
     model = network(args.checkpoint)
-    if method == "linlap":
-        return linlap.load(args.posterior, model).predict
+    if method == "linlap":  # with the features that a calibrated posterior would keep
+        return sampled_network(linlap.load(args.posterior, model)).with_features(x[:4]).predict
     if method == "ensemble":
         return peers.ensemble([model, *map(network, args.members)])
     train = tuple(p.to(args.device) for p in resnets.images(args, "train", args.train_limit))

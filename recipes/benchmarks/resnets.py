@@ -3,8 +3,10 @@
 import argparse
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import linlap
 from linlap import models
@@ -36,6 +38,14 @@ def unfamiliar(args: argparse.Namespace, limit: int) -> Tensor:
     other = 10 if args.classes == 100 else 100
     x, _ = models.cifar_data(args.ood or f"data/cifar{other}", "test", limit, other)
     return _scaled(x, args.classes)
+
+
+def digits(args: argparse.Namespace, limit: int) -> Tensor:
+    """Return MNIST's test images, enlarged to CIFAR's size and prepared for the network."""
+    with np.load(args.mnist / "test.npz") as arrays:
+        x = torch.tensor(arrays["x"][:limit]).reshape(-1, 1, 28, 28) / 255
+    mean, std = torch.tensor([cifar.MEAN, cifar.STD]).view(2, 3, 1, 1)
+    return _scaled((F.interpolate(x, 32, mode="bilinear") - mean) / std, args.classes)
 
 
 def _scaled(x: Tensor, classes: int) -> Tensor:

@@ -1,11 +1,13 @@
 """Predictions that are kept on disk in pieces, so that a run can be resumed or scored again."""
 
 import json
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -18,6 +20,11 @@ from linlap.rule import Rule
 
 Predictor = Callable[[Tensor], Prediction]
 PIECE = 250  # images
+
+
+def incomplete() -> NoReturn:
+    """What prepares predictions for a script that can only read them."""
+    sys.exit("Some predictions are missing. Run comparison.py to its end, with this --scored.")
 
 
 class Stored:
@@ -35,17 +42,20 @@ class Stored:
             for number, part in enumerate(images.split(PIECE))
         ]
         found = {key: torch.cat([piece[key] for piece in pieces], dim=1) for key in pieces[0]}
-        rule = Rule(**json.loads((self._folder / "rule.json").read_text()))
-        mean, gap = found["mean"][0], found["gap"][0] if "gap" in found else None
-        return Prediction(mean, found["deviations"], Categorical(-1), rule=rule, gap=gap)
+        rule = json.loads((self._folder / "rule.json").read_text())
+        temperature, deviations = rule.pop("temperature"), found.pop("deviations")
+        fields = {key: value[0] for key, value in found.items()} | {"rule": Rule(**rule)}
+        return Prediction(fields.pop("mean"), deviations, Categorical(-1), temperature, **fields)
 
     def _piece(self, path: Path, images: Tensor) -> dict[str, Tensor]:
         if not path.exists():
             predict, start = self._prepare(), time.perf_counter()
             found = predict(images)
-            arrays = {"mean": found.mean[None], "deviations": found.deviations}
-            arrays |= {} if found.gap is None else {"gap": found.gap[None]}
-            (self._folder / "rule.json").write_text(json.dumps(asdict(found.rule)))
+            fields = {key: getattr(found, key) for key in ("mean", "gap", "features")}
+            arrays = {key: value[None] for key, value in fields.items() if value is not None}
+            arrays["deviations"] = found.deviations
+            rule = asdict(found.rule) | {"temperature": found.temperature}
+            (self._folder / "rule.json").write_text(json.dumps(rule))
             arrays = {key: value.cpu().contiguous().clone() for key, value in arrays.items()}
             self.seconds_per_image.append((time.perf_counter() - start) / len(images))
             with storage.replacing(path) as scratch:
