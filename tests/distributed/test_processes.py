@@ -72,7 +72,9 @@ def test_a_shared_fit_gives_what_one_process_gives(ranks, solver):
         check_stochastic(ranks[0], solver)
     else:
         alone = trained.fit(*trained.blobs()[:2], solver=solver, n_samples=8)
-        assert dense.relative_error(ranks[0][solver], dense.flat(alone.weight_samples)) < 0.01
+        # With cg the mode's search is stochastic, and the precision is tuned only to 5%.
+        bound = 0.025 if solver == "cg" else 0.01
+        assert dense.relative_error(ranks[0][solver], dense.flat(alone.weight_samples)) < bound
 
 
 def test_shards_give_the_estimate_of_the_error_that_one_process_gives(ranks):
