@@ -39,6 +39,9 @@ def test_class_summaries_are_those_of_the_draws_however_they_are_cut(classes, ch
     monkeypatch.setattr("linlap.prediction.CHUNK", chunk)
     torch.testing.assert_close(prediction.probs, each.probs.mean(0))
     torch.testing.assert_close(prediction.noise_entropy, each.entropy().mean(0))
+    other = Prediction(mean, deviations, Categorical(), temperature=1.5)
+    assert torch.equal(other.mutual_information, prediction.mutual_information)
+    assert torch.equal(other.probs, prediction.probs)  # whichever is asked for first
 
 
 def test_regression_prediction_is_the_sum_of_two_gaussians():

@@ -204,7 +204,8 @@ class PosteriorModule(nn.Module):
     def _summary(self, prediction: Prediction) -> dict[str, Tensor]:
         classifies, targets = prediction.likelihood.classifies, prediction.distribution
         names = ("probs", "entropy", "mutual_information") if classifies else ("total_variance",)
-        found = {name: getattr(targets, name) for name in names}
+        # The last first, since its pass over the draws serves the others too.
+        found = dict(reversed([(name, getattr(targets, name)) for name in reversed(names)]))
         found |= decide(targets, dict(self.thresholds.named_buffers()))
         return {"mean": prediction.mean, "variance": prediction.variance, **found}
 

@@ -267,7 +267,8 @@ class TargetDistribution:
 
     @property
     def mutual_information(self) -> Tensor:
-        return (self.entropy - self.noise_entropy).clamp(min=0)
+        # The second term first, since a classifier's comes with the probabilities.
+        return (-self.noise_entropy + self.entropy).clamp(min=0)
 
     @property
     def probs(self) -> Tensor:

@@ -125,10 +125,13 @@ class ClassDistribution(TargetDistribution):
     @cached_property
     def summary(self) -> list[Tensor]:
         """The draws' mean probabilities and mean entropy, from one pass that can be traced."""
-        parts = [self._summarise(part) for _, part in self.belief.parts()]
+        return self._means(with_entropy=True)
+
+    def _means(self, with_entropy: bool) -> list[Tensor]:
+        parts = [self._summarise(part, with_entropy) for _, part in self.belief.parts()]
         return parts[0] if len(parts) == 1 else [torch.cat(x) for x in zip(*parts, strict=True)]
 
-    def _summarise(self, part: Belief) -> list[Tensor]:
+    def _summarise(self, part: Belief, with_entropy: bool) -> list[Tensor]:
         basis, tables = self.likelihood.to_classes(part.basis()) / part.temperature, part.tables()
         count = sum(table.shape[0] for table in tables)
         totals: list[Tensor] = []
@@ -139,14 +142,16 @@ class ClassDistribution(TargetDistribution):
             else:
                 logits, classes, draws = torch.tensordot(table, basis, dims=1), -1, 0
             each = logits.softmax(classes)
-            sums = [each.sum(draws), (each * logits.log_softmax(classes)).sum(classes).sum(draws)]
+            sums = [each.sum(draws)]
+            if with_entropy:
+                sums.append(-(each * logits.log_softmax(classes)).sum(classes).sum(draws))
             totals = list(map(torch.add, totals, sums)) if totals else sums
-        return [totals[0] / count, totals[1] / -count]
+        return [total / count for total in totals]
 
-    @property
+    @cached_property
     def class_probs(self) -> Tensor:
-        """The probabilities, with the classes on a last axis."""
-        return self.summary[0]
+        """The probabilities, with the classes on a last axis. Alone they take half of the time."""
+        return (self.summary if "summary" in vars(self) else self._means(with_entropy=False))[0]
 
     @property
     def probs(self) -> Tensor:
