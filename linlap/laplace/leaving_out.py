@@ -95,7 +95,7 @@ def _without(
     """Return the batch's predictions, and each example's largest leverage.
 
     `roots` is U with V = U'U, (k, *outputs.shape), so that no matrix has a side of outputs.
-    With U L = Q S R, the leverages are S^2, and W is U'(I + Q (S^2 / (1 - S^2)) Q')U.
+    With A = U L, the leverages are the eigenvalues of A A', and W is U'(I - A A')^-1 U.
     """
 
     def by_example(values: Tensor) -> Tensor:
@@ -104,23 +104,29 @@ def _without(
     def whitened(values: Tensor) -> Tensor:
         return by_example(batch.curvature.transpose(values) * model.noise(batch).rsqrt())
 
-    left, values, right = torch.linalg.svd(whitened(roots), full_matrices=False)
-    values, roots = values[..., None], by_example(roots)
-    kept = 1 - values.square().clamp(max=most_leverage)
-    axes = left.mT @ roots  # (examples, leverages, outputs)
-    roots = roots + left @ ((kept.rsqrt() - 1) * axes)
+    factor, roots = whitened(roots), by_example(roots)
+    is_wide = factor.shape[1] < factor.shape[2]
+    # Of the smaller Gram matrix. A GPU would take an SVD of one example after another.
+    values, vectors = torch.linalg.eigh(factor @ factor.mT if is_wide else factor.mT @ factor)
+    values = values.clamp(min=torch.finfo(values.dtype).tiny)[..., None]
+    kept = (1 - values.clamp(max=most_leverage)).sqrt()
+    # (1 / kept - 1) / values, in a form that does not cancel.
+    gain = vectors @ (vectors.mT * (most_leverage / values).clamp(max=1) / (kept * (1 + kept)))
+
+    def widening(moves: Tensor) -> Tensor:
+        return moves @ factor.mT @ (gain @ roots) if is_wide else moves @ gain @ (factor.mT @ roots)
+
+    # The same for the samples, which need not be the roots.
+    extra, roots = widening(whitened(deviations)).transpose(0, 1), roots + widening(factor)
     gradient = by_example(model.log_likelihood(batch, outputs)[1][None])
     shift = (gradient @ roots.mT @ roots).reshape(outputs.shape)
-    # The same widening, of samples that need not be the roots.
-    gain = torch.where(values > 0, (kept.rsqrt() - 1) / values, 0)
-    extra = (whitened(deviations) @ right.mT @ (gain * axes)).transpose(0, 1)
     found = Prediction(
         (outputs - shift).to(outputs),
         deviations + extra.reshape(deviations.shape).to(outputs),
         batch.likelihood,
         known_variance=roots.square().sum(1).reshape(outputs.shape).to(outputs),
     )
-    return found, values[:, 0, 0].square()
+    return found, values[:, -1, 0]
 
 
 class _ExactRoots:
