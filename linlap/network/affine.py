@@ -180,17 +180,22 @@ class Convolution:
     def _rows_from_patches(self, gradient: Tensor, x: Tensor, weight: Tensor, total: int) -> Tensor:
         outputs, inputs, *kernel = weight.shape
         left, patches = self.by_position(gradient, total).mT, self._padded(x)
+        positions = left.shape[2]
         for axis in range(1, len(kernel)):
             patches = self._windows(patches, axis, kernel[axis])
         patches = patches.movedim(len(kernel) + 1, -1)
-        # The weight has its channels first: reorder the patches or the rows, whichever are fewer.
-        if left.shape[2] < outputs:
+        if positions > 2 * outputs:
+            # Along the first axis, a patch is a slice of the same copy. That spares more copying
+            # than it takes to stack the rows.
+            windows = self._windows(patches.contiguous(), 0, kernel[0]).unbind(-1)
+            rows = torch.stack([left @ part.reshape(total, positions, -1) for part in windows], 2)
+        else:
             patches = self._windows(patches, 0, kernel[0]).movedim(-1, len(kernel) + 1)
-            patches = patches.reshape(total, -1, math.prod(kernel), inputs).mT.flatten(2)
-            return (left.contiguous() @ patches).view(total, *weight.shape)
-        # Along the first axis, a patch is a slice of the same copy.
-        windows = self._windows(patches.contiguous(), 0, kernel[0]).unbind(-1)
-        rows = torch.stack([left @ part.reshape(total, left.shape[2], -1) for part in windows], 2)
+            patches = patches.reshape(total, positions, math.prod(kernel), inputs)
+            # The weight has its channels first: reorder the patches if they are fewer than rows.
+            if positions < outputs:
+                return (left.contiguous() @ patches.mT.flatten(2)).view(total, *weight.shape)
+            rows = left @ patches.flatten(2)
         return rows.view(total, outputs, *kernel, inputs).movedim(-1, 2)
 
     def _windows(self, images: Tensor, axis: int, size: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from linlap.runtime.processes import ProcessGroup
 
-_WIDENED = 2**16  # columns that are copied to float32 at a time: 256 MB for 1,024 rows
+_WIDENED_PARTS = 4  # in which bfloat16 rows are copied to float32, each half of their own size
 _PANEL = 64  # rows of a Gram matrix at a time. A block of 256 is then a third faster on a CPU
 # Rows are reduced when there are this many times more than are kept. Sooner repeats more work.
 BACKLOG = 4
@@ -67,12 +67,13 @@ class RowMatrix:
             return self.matrix @ self.matrix.T
         # cuBLAS may add up in bfloat16, which over millions of weights can leave this indefinite.
         total = self.matrix.new_zeros(len(self.matrix), len(self.matrix), dtype=torch.float32)
-        for part in map(Tensor.float, self.matrix.split(_WIDENED, dim=1)):
+        for part in map(Tensor.float, self.matrix.chunk(_WIDENED_PARTS, dim=1)):
             total.addmm_(part, part.T)
         return total
 
     def apply(self, weights: Tensor) -> Tensor:
-        return (weights.to(self.matrix.dtype) @ self.matrix.T).to(weights.dtype)
+        # On a CPU this order of the factors is up to twice as fast as the other.
+        return (self.matrix @ weights.to(self.matrix.dtype).T).T.to(weights.dtype)
 
     def add(self, weights: Tensor, values: Tensor) -> None:
         if weights.dtype == self.matrix.dtype:
