@@ -10,6 +10,12 @@ from torch.nn import functional as F
 
 import linlap
 from linlap import models
+from linlap.data.sources import open_source
+from linlap.laplace import cost, diagonal, opening, posing
+from linlap.laplace.prior import Hyperparameters
+from linlap.likelihoods import Categorical
+from linlap.network.network import Network
+from linlap.solvers.resources import Limits, Resources
 
 # Settings of `factored_rows` with which a tiny network takes a large one's path.
 ALWAYS_FACTORED = {
@@ -126,3 +132,17 @@ def fit_fixed(model, data, likelihood="classification", **options):
 @cache
 def blobs_posterior():
     return fit(*blobs()[:2], n_samples=16)
+
+
+def dual_operator(model, train, prior):
+    """Return the operator of a fit by the dual solver."""
+    source = open_source(train, model)
+    examples = opening.open_training_set(Network(model), source, Categorical(), None)
+    opening.set_up(examples)
+    hyper = Hyperparameters(
+        examples, prior, None, lambda x: diagonal.estimate(examples, x, 0, True)
+    )
+    resources = Resources(Limits(), examples.jacobian.network.device)
+    method = cost.choose(examples, "dual", 0.2, 4, resources, most_rows=32)
+    how = posing.Provenance("dual", 0.2, 0, examples.n_examples, mixed_precision=False)
+    return posing.tuned(examples, hyper, method, how, resources.budget)[0].operator

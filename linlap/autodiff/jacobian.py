@@ -262,8 +262,9 @@ class Jacobian:
             layers = Layers(dtype or self.network.dtype)
             product, linearised = self._product(inputs, layers, vector[None], 1)
             return product[0], linearised.transpose
-        # Short, since a ReLU that changes sides spoils the gradient. This leaves 0.5% in both.
-        moved, step = self._moved(vector, torch.finfo(vector.dtype).eps ** 0.6)
+        # Short, since a ReLU that changes sides spoils the gradient. Rounding spoils a shorter
+        # one's J v. This leaves about 1% in both.
+        moved, step = self._moved(vector, torch.finfo(vector.dtype).eps ** 0.55)
         linearised = self._linearised(inputs, self._lower(dtype), moved)
         return (linearised.outputs.detach() - centre) / step, linearised.transpose
 

@@ -35,6 +35,7 @@ class Trunk:
         self._frozen, self._entries = _survey(network, example)
         self._unread: set[str] = set()  # of `frozen`, and "" for the inputs
         self._overwritten: set[str] = set()  # those of `_unread` that the model changes in place
+        self._shapeless: set[str] = set()  # those of `_unread` that one number can stand for
         if not self._frozen:
             raise NotImplementedError("no layer's output is frozen")
         whole, expected, _ = self._record(example)
@@ -61,6 +62,11 @@ class Trunk:
                 self._overwritten.add(path)
                 if refusal(is_enough):
                     self._unread.remove(path)
+        # Filling and copying large blanks can cost more than all the uncertain layers do.
+        for path in sorted(self._unread & (self._overwritten | {""})):
+            self._shapeless.add(path)
+            if refusal(is_enough):
+                self._shapeless.remove(path)
 
     def features(
         self, inputs: Inputs, wrappers: Wrappers | None = None
@@ -125,7 +131,8 @@ class Trunk:
 
     def _reduced(self, whole: Features) -> Features:
         def kept(path: str, values: Any) -> Any:
-            return map_tensors(_shape_only, values) if path in self._unread else values
+            emptied = partial(_shape_only, path in self._shapeless)
+            return map_tensors(emptied, values) if path in self._unread else values
 
         results = {path: kept(path, values) for path, values in whole.results.items()}
         entries = {path: whole.entries[path] for path in self._entries}
@@ -136,8 +143,9 @@ def _snapshot(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
-def _shape_only(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(*tensor.shape, 0) if tensor.is_floating_point() else tensor
+def _shape_only(is_shapeless: bool, tensor: Tensor) -> Tensor:
+    shape = [*tensor.shape[:1], *(1 if is_shapeless else size for size in tensor.shape[1:])]
+    return tensor.new_empty(*shape, 0) if tensor.is_floating_point() else tensor
 
 
 def _blank(writable: bool, tensor: Tensor) -> Tensor:

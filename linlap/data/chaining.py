@@ -13,6 +13,7 @@ class ChainedSource(Source):
 
     def __init__(self, first: Source, second: Source) -> None:
         self.first, self.second = first, second
+        self.decodes = first.decodes or second.decodes
         self.n_examples = first.n_examples + second.n_examples
 
     def __len__(self) -> int:

@@ -57,6 +57,7 @@ class Source(ABC):
 
     n_examples: int
     joined = False  # whether the batches' inputs are `Joined`
+    decodes = False  # whether each reading runs the user's own code, which may be slow
     layout = Layout()
     members: list[Tensor]
     row_weights: Tensor | None = None
@@ -119,6 +120,8 @@ class TensorSource(Source):
 class DatasetSource(Source):
     """A map-style dataset, read with the user's collate function and workers."""
 
+    decodes = True
+
     def __init__(self, loader: torch_data.DataLoader, model: nn.Module) -> None:
         self._loader, self._model = loader, model
         self._indices = chosen_indices(loader)
@@ -176,6 +179,7 @@ class DatasetSource(Source):
             batch_sampler=batches,
             collate_fn=collating(self._loader),
             num_workers=self._loader.num_workers if several else 0,
+            pin_memory=self._loader.pin_memory and torch.accelerator.is_available(),
             worker_init_fn=self._loader.worker_init_fn,
             multiprocessing_context=self._loader.multiprocessing_context if several else None,
             generator=torch.Generator(),  # or it would draw from the process's

@@ -70,5 +70,14 @@ def _fit_from_3(job: Record, state: Record) -> None:
     state["survey"] = None
 
 
+def _fit_from_4(job: Record, state: Record) -> None:
+    """Version 4 did not keep the rate of each part's last sweep."""
+    for part in state["solve"]["judge"]["parts"]:
+        part.append(1.0)
+
+
 # By kind of file: the step from version 1, from version 2, and so on.
-MIGRATIONS = {"fit state": [_fit_from_1, _fit_from_2, _fit_from_3], "gaussian process state": []}
+MIGRATIONS = {
+    "fit state": [_fit_from_1, _fit_from_2, _fit_from_3, _fit_from_4],
+    "gaussian process state": [],
+}

@@ -25,6 +25,8 @@ _ROUNDS = 10  # of tuning, for a solver that is exact in each
 _SPARE_BYTES = 2**30  # a user would rather wait than have a fit take more than this beyond need
 # With an operator the spectrum is too wide for stochastic steps, unless there are so many batches.
 _MANY_BATCHES = 16
+# Of a regression's signal over its network's squared error. Each row then pins the weights down.
+_NOISELESS = 1e3
 
 
 def _speed(data: TrainingSet) -> float:
@@ -47,6 +49,7 @@ def _size(data: TrainingSet, n_samples: int) -> Size:
         numbers += 3 * data.n_outputs
     itemsize, product = jacobian.network.dtype.itemsize, _PRODUCT_PASSES * jacobian.example_flops
     few_measurements = data.has_operator and data.n_batches < _MANY_BATCHES
+    totals = data.totals
     product_flops = data.n_examples * columns * product
     return Size(
         rows=data.n_rows,
@@ -65,6 +68,7 @@ def _size(data: TrainingSet, n_samples: int) -> Size:
         mode_flops=data.n_examples * product if data.likelihood.classifies else 0,
         rounds=_ROUNDS,
         stiff=few_measurements,
+        noiseless=bool((totals.squared_response > _NOISELESS * totals.squared_residual).any()),
         product_seconds=product_flops / _speed(data),
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,9 +16,14 @@ from linlap.solvers.budget import Budget
 from linlap.solvers.interface import Record
 from linlap.solvers.solve import Solution
 
-# A plain update of the precision closes about half of the distance. For a classifier it closes
-# most of it, since there |m|^2 also falls with the precision, about as its root.
-_USUAL_GAIN, _CLASSIFIER_GAIN = 2.0, 1.25
+# A plain update of the precision closes about half of the distance, and most of a classifier's.
+_USUAL_GAIN, _CLASSIFIER_GAIN = 2.0, 1.5
+# Where the classes can be separated, |m|^2 falls with the precision, about as its root, so that a
+# plain update overshoots. Wrong answers hold |m|^2 up. These are the first gains at two errors.
+_ERRORS, _FIRST_GAINS = (0.0, 0.15), (0.75, _CLASSIFIER_GAIN)
+# At the same errors: by how much one sweep leaves |m|^2 too small, beside the gamma of one sweep.
+# These and the gains were measured on three CIFAR ResNets and four smaller networks.
+_EARLY_SHORTFALLS = (1.1, 1.35)
 _GAINS = (1 / 1.5, 5.0)  # a secant outside these is the solves' error, and not the slope
 _LONGEST_STEP = 2.5  # in a logarithm. Further than this, a solve is no start for the next.
 _NOISE_WEIGHT = 2.0  # in the distance, since users see the noise undiluted in their intervals
@@ -82,10 +88,12 @@ class Secant:
 
     def propose(self, gap: Tensor, weights: Tensor) -> Tensor:
         if not self.last:
-            return gap.clamp(-_LONGEST_STEP, _LONGEST_STEP)
+            return (self.gain * gap).clamp(-_LONGEST_STEP, _LONGEST_STEP)
         step, before, error = self.last
-        # A step that was shorter than the solves' error says too little about the slope.
-        if (length := float(weights @ step.square())) > error**2:
+        # A step that was shorter than the solves' error says too little about the slope, unless it
+        # went past the fixed point. That lies between the two rounds then.
+        length = float(weights @ step.square())
+        if length > error**2 or float(weights @ (step * gap)) < 0:
             slope = float(weights @ (step * (before - gap))) / length
             self.gain = 1 / min(max(slope, 1 / _GAINS[1]), 1 / _GAINS[0])
         return (self.gain * gap).clamp(-_LONGEST_STEP, _LONGEST_STEP)
@@ -104,8 +112,11 @@ class MacKay:
     ) -> None:
         self.hyper, self.operator, self._pose, self._budget = hyper, pose(), pose, budget
         self.history: list[Round] = []
-        self._usual = _CLASSIFIER_GAIN if self.operator.data.likelihood.classifies else _USUAL_GAIN
-        self._secants = [Secant(self._usual, []), Secant(1.0, [])]
+        data, first, self._usual = self.operator.data, 1.0, _USUAL_GAIN
+        if data.likelihood.classifies:
+            first = float(np.interp(data.totals.error, _ERRORS, _FIRST_GAINS))
+            self._usual = _CLASSIFIER_GAIN
+        self._secants = [Secant(first, []), Secant(1.0, [])]
 
     def distance(self, found: Solution) -> float:
         (gap, weights), noise = self._gaps(found)
@@ -118,6 +129,9 @@ class MacKay:
         self.history.append(self.summary(found))
         for secant, (gap, weights) in zip(self._secants, self._gaps(found), strict=True):
             secant.last = [secant.propose(gap, weights), gap, found.outcome.error]
+        # A classifier's rough solves make its secants too steep, so that its moves would creep.
+        if len(self.history) == 1 or self.operator.data.likelihood.classifies:
+            self._secants[0].gain = max(self._secants[0].gain, self._usual)
         self.hyper.move(*(secant.last[0] for secant in self._secants))
         before, fresh = self.operator, self._pose()
         # A regression can grow so stiff that the solve must start again in finer arithmetic.
@@ -145,6 +159,8 @@ class MacKay:
         assert mode is not None and found.statistics is not None
         gamma = hyper.by_layer(_shares(found, data)).clamp(min=_TINY)
         norm = hyper.by_layer(mode.square()).clamp(min=_TINY)
+        if found.mode_is_early:
+            norm *= float(np.interp(data.totals.error, _ERRORS, _EARLY_SHORTFALLS))
         active = hyper.tune_precision & ((gamma > _IDLE_LAYER) | (norm > gamma))
         noise_gap = torch.zeros_like(hyper.noise)
         if hyper.tune_noise:

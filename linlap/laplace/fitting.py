@@ -93,7 +93,8 @@ def fit(
             variance has a relative error of sqrt(2 / n_samples).
         solver: `"dual"`, `"sgd"`, `"cg"`, `"exact"`, or `"auto"` for the cheapest that fits.
         tolerance: The relative error at which the solves stop. The default is 0.2, or 0.1 for a
-            problem that takes only seconds, or 0.005 for `"exact"`.
+            problem that takes only seconds, or 0.005 for `"exact"`. At 0.2, the precision and the
+            variances end within about a quarter of their exact values.
         mixed_precision: Whether products may be rounded to bfloat16, on a device that is faster
             at it and where a check on one block shows that it is accurate enough.
         max_passes: Stop after this many passes over the data, with a `ConvergenceWarning`. The

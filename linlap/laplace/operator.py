@@ -107,7 +107,7 @@ class LinearisedOperator(Operator):
         threshold = self._threshold(thinning)
         if threshold not in self._ids:
             found = [self.centres.new_zeros(0).long()]
-            for batch in self.data.read_own(range(self.n_batches)):
+            for batch in self.data.own_outputs():
                 weights = batch.curvature.weights.flatten()
                 generator = seeding.generator(self.key[0], "thinning", batch.index)
                 lottery = torch.rand(
@@ -200,6 +200,11 @@ class LinearisedOperator(Operator):
         count = max(1, min(count, _OUTPUTS_AT_ONCE // (len(answers) * outputs)))
         batch = next(self.data.read([self.n_batches - 1])).take(slice(count))
         values = self.data.jacobian.apply(batch.inputs, answers.to(self.scale) * self.scale)
+        if (likelihood := self.data.likelihood).classifies:
+            # The data says nothing of a shift of all the logits, which would hide all the rest.
+            probs, logits = (likelihood.to_classes(x) for x in (batch.outputs, values))
+            shares = probs.softmax(-1).flatten(0, -2).mean(0)
+            values = likelihood.from_classes(logits - (logits @ shares)[..., None])
         values = values.reshape(*values.shape[:2], -1)
         return values[..., :: -(-outputs // _WATCHED_OUTPUTS)].clone()
 

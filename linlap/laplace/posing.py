@@ -23,7 +23,7 @@ _LEAST_MIXED_TOLERANCE = 0.1
 # The mean |g|^2 / noise of a row, past which bfloat16, and then float32, cannot tell the noise
 # from the rounding in a block's Gram matrix.
 _HALF_STIFFNESS, _SINGLE_STIFFNESS = 50, 3e3
-_LOGIT_TOLERANCE = 1 / 20  # of the solve's, so that finite differences add nothing that shows
+_LOGIT_TOLERANCE = 1 / 8  # of the solve's, so that finite differences add nothing that shows
 
 
 @dataclass(frozen=True)

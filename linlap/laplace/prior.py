@@ -22,7 +22,8 @@ _LEAST_NOISE, _RESOLUTION = 1e-8, 1e-13
 # Of this many noise levels or more, none falls further than this factor beyond the typical one.
 # Such an output's deviation is then half of what the network's own errors suggest.
 _MANY_LEVELS, _FURTHEST_FALL = 16, 4.0
-_START_LOGIT_VARIANCE = 3.0  # tuned classifiers tend to end within a factor of ten of it
+_SHORT_STEP = 0.1  # in their logarithms. Once none takes a longer one, all move in proportion.
+_START_LOGIT_VARIANCE = 4.0  # tuned classifiers tend to end within a factor of ten of it
 
 
 def layers(network: Network) -> dict[str, int]:
@@ -142,7 +143,8 @@ class Hyperparameters:
             return noise_step, torch.ones_like(noise_step) / len(noise_step)
         so_far = (self.noise / self.start_noise).log()
         lowest = (so_far + noise_step).median() - math.log(_FURTHEST_FALL)
-        return noise_step.maximum(lowest - so_far), torch.zeros_like(noise_step)
+        step = noise_step.maximum(lowest - so_far)
+        return step, torch.ones_like(step) / len(step) * (step.abs().max() < _SHORT_STEP)
 
     def noise_share(self) -> float:
         """Return the least ratio of a noise level to its start, or the typical one of many."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from linlap.autodiff.jacobian import Jacobian
 from linlap.laplace.training_set import Examples, TrainingSet
+from linlap.solvers.labels import residuals
 
 
 @dataclass(eq=False)
@@ -67,6 +68,10 @@ class TrainingLabels:
         return self.data.likelihood.n_classes(self.data.jacobian.output_shape)
 
     @property
+    def mean_curvature(self) -> float:
+        return float(self.data.totals.curvature.sum()) / self.data.n_examples
+
+    @property
     def one_position_each(self) -> bool:
         one = torch.empty(1, *self.data.jacobian.output_shape, device="meta")
         logits = self.data.likelihood.to_classes(one).numel()
@@ -99,10 +104,10 @@ class BatchLogits:
     def index(self) -> int:
         return self.batch.index
 
-    def split(self, size: int) -> list["BatchLogits"]:
+    def split(self, size: float) -> list["BatchLogits"]:
         return [replace(self, batch=part) for part in self.batch.split(size)]
 
-    def take(self, examples: list[int]) -> "BatchLogits":
+    def take(self, examples: Tensor) -> "BatchLogits":
         return replace(self, batch=self.batch.take(examples))
 
     @cached_property
@@ -134,11 +139,20 @@ class BatchLogits:
         if self.notes.get("trusted"):
             found, self.transpose = product(self.batch.outputs, self.labels.dtype)
             return found
+        if "trusted" not in self.notes:
+            self._try_differences(vector)
         found, self.transpose = product()
-        if "trusted" not in self.notes and found.any():
-            error = (product(self.batch.outputs)[0] - found).norm() / found.norm()
-            self.notes["trusted"] = bool(error <= self.labels.tolerance)
         return found
+
+    def _try_differences(self, vector: Tensor) -> None:
+        """Decide at the pass's first step, since that makes the host wait for the device."""
+        if not vector.any():  # a gradient shows where the search will go
+            gradient = self.pull_back(residuals(torch.zeros_like(self.counts), self.counts))
+            vector = gradient.to(vector) * self.labels.scale
+        product = partial(self.jacobian.apply_for_transpose, self.batch.inputs, vector)
+        if size := float((found := product()[0]).norm()):
+            error = float((product(self.batch.outputs)[0] - found).norm())
+            self.notes["trusted"] = error <= self.labels.tolerance * size
 
     def _by_position(self, outputs: Tensor) -> Tensor:
         classes = self.batch.likelihood.to_classes(outputs)

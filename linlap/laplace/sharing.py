@@ -33,7 +33,7 @@ class SharedSource(Source):
     def __init__(self, own: Source, members: ProcessGroup) -> None:
         self._own, self._group, self._structure = own, members, own.peek()
         self._weights: list[Tensor] = []
-        self.layout = own.layout
+        self.layout, self.decodes = own.layout, own.decodes
         sizes = members.poll(own.n_examples)
         alike = len(set(sizes)) == 1
         self._identical = alike and len(set(members.poll(_digest([self._structure])))) == 1

@@ -19,13 +19,16 @@ from linlap.laplace.sharing import SharedJacobian
 from linlap.likelihoods import Likelihood
 from linlap.likelihoods.curvature import Curvature, WeightedCurvature
 from linlap.likelihoods.targets import numbered
-from linlap.network.inputs import Inputs, take, tensors
+from linlap.network.inputs import Inputs, map_tensors, take, tensors
 from linlap.runtime.memory import available_memory
 from linlap.runtime.processes import ALONE
 
 _CACHED_OUTPUTS = 2**26  # numbers; past this, outputs are computed again when they are needed
 _MODE_OUTPUTS = 2**27  # of a language model; the mode's solvers keep several numbers for each
-_FEATURE_SHARE = 0.25  # of the memory, for what a frozen trunk makes of the examples
+_KEPT_SHARE = 0.25  # of the memory, for the examples or what a frozen trunk makes of them
+_KEPT_ON_HOST = 2**30  # bytes of examples, past which a user would rather have them read again
+# Examples in a batch. A GPU starts as many kernels for a large one as for a small one.
+_LARGEST_BATCH = {"cpu": 128, "cuda": 512}
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +62,7 @@ class Examples:
             produced=produced and (lambda: produced()[chosen]),
         )
 
-    def split(self, size: int) -> list["Examples"]:
+    def split(self, size: float) -> list["Examples"]:
         pieces = np.array_split(range(len(self.outputs)), max(1, round(len(self.outputs) / size)))
         return [self.take(slice(piece[0], piece[-1] + 1)) for piece in pieces]
 
@@ -126,7 +129,8 @@ class TrainingSet:
         self.likelihood = likelihood
         self.n_examples = source.n_examples
         # The stochastic solvers need several batches, and small ones waste time on overhead.
-        usual = min(jacobian.capacity, 128, max(32, math.ceil(source.n_examples / 16)))
+        largest = _LARGEST_BATCH.get(jacobian.network.device.type, _LARGEST_BATCH["cpu"])
+        usual = min(jacobian.capacity, largest, max(32, math.ceil(source.n_examples / 16)))
         self.batch_size = batch_size or usual
         source.arrange(self.batch_size)
         self.n_batches = len(source)
@@ -140,8 +144,8 @@ class TrainingSet:
         self.learnt: Tensor | None = None  # u of the linear model f + J (m - u); without it, J m
         self.last: Sequence[str] = ()  # the matrices in u
         self._produced: dict[tuple[int, int], Tensor] = {}  # J u, by batch and number of processes
-        self._features: dict[int, Pair] = {}
-        self._room = _FEATURE_SHARE * min(
+        self._kept: dict[int, Pair] = {}
+        self._room = _KEPT_SHARE * min(
             jacobian.memory, available_memory(jacobian.network.device, self.group)
         )
         self._checked: set[int] = set()
@@ -178,9 +182,16 @@ class TrainingSet:
 
     def read_own(self, order: Iterable[int]) -> Iterator[Examples]:
         """Yield this process's share of these batches."""
-        own, known = self.shares(order)[self.group.rank], set(self._features)
+        own, known = self.shares(order)[self.group.rank], set(self._kept)
         fresh = self.source.read_own([index for index in own if index not in known])
         return self._read(own, fresh, known, self.own_jacobian, self._outputs)
+
+    def own_outputs(self) -> Iterator[Examples]:
+        """Yield this process's batches, without their inputs if that spares reading them."""
+        own = self.shares(range(self.n_batches))[self.group.rank]
+        if not all(index in self._outputs and index in self._targets for index in own):
+            return self.read_own(own)
+        return (self._examples(i, None, self._targets[i], self._outputs[i]) for i in own)
 
     def _read(
         self,
@@ -190,12 +201,13 @@ class TrainingSet:
         jacobian: SharedJacobian,
         cache: dict[int, Tensor],
     ) -> Iterator[Examples]:
+        device = jacobian.network.device
         for index in order:
-            inputs, targets = self._features[index] if index in known else next(fresh)
+            inputs, targets = self._kept[index] if index in known else next(fresh)
+            is_dear = self.source.decodes or any(x.device != device for x in tensors(inputs))
             # A check makes the host wait for the device, so each batch is checked only once.
             first = index not in self._checked
             self._checked.add(index)
-            rows, weight = self.source.rows(index), self.source.weight(index)
             if index not in self._hashes:
                 self._hash(index, inputs, targets)
             if index not in known:
@@ -203,28 +215,33 @@ class TrainingSet:
             outputs = cache.get(index)
             if outputs is None or (self.jacobian.has_trunk and index not in known):
                 inputs, outputs = jacobian.features(inputs)
-                self._keep(index, (inputs, targets))
+                self._keep(index, (inputs, targets), is_dear)
                 if first:
                     checks.check_outputs(outputs)
                 if self.n_outputs <= _CACHED_OUTPUTS:
                     cache[index] = outputs
             aligned = self._targets.get(index)
             if aligned is None:
-                with numbered(rows):
+                with numbered(self.source.rows(index)):
                     aligned = self.likelihood.align(outputs, targets.detach().clone())
                 if self.n_examples * aligned[0].numel() <= _CACHED_OUTPUTS:
                     self._targets[index] = aligned
-            if weight is not None and len(weight) != len(outputs):
-                raise ValueError(
-                    f"The loader made {len(outputs)} examples out of {len(weight)} rows, so values "
-                    "for each row cannot be matched to them. Use a data set of the examples."
-                )
-            weight = None if weight is None else weight.to(outputs)
-            rows = rows.to(outputs.device, non_blocking=True)
-            produced = None
+            batch = self._examples(index, inputs, aligned, outputs)
             if self.learnt is not None:
-                produced = memoised(partial(self._produce, index, inputs, jacobian, self.learnt))
-            yield Examples(index, inputs, aligned, outputs, self.likelihood, rows, weight, produced)
+                produce = partial(self._produce, index, inputs, jacobian, self.learnt)
+                batch = replace(batch, produced=memoised(produce))
+            yield batch
+
+    def _examples(self, index: int, inputs: Inputs, targets: Tensor, outputs: Tensor) -> Examples:
+        rows, weight = self.source.rows(index), self.source.weight(index)
+        if weight is not None and len(weight) != len(outputs):
+            raise ValueError(
+                f"The loader made {len(outputs)} examples out of {len(weight)} rows, so values "
+                "for each row cannot be matched to them. Use a data set of the examples."
+            )
+        weight = None if weight is None else weight.to(outputs, non_blocking=outputs.is_cuda)
+        rows = rows.to(outputs.device, non_blocking=True)
+        return Examples(index, inputs, targets, outputs, self.likelihood, rows, weight)
 
     def _produce(
         self, index: int, inputs: Inputs, jacobian: SharedJacobian, learnt: Tensor
@@ -236,12 +253,22 @@ class TrainingSet:
                 self._produced[key] = found
         return found
 
-    def _keep(self, index: int, pair: Pair) -> None:
-        """Keep a batch after the frozen trunk, if there is one and there is room."""
-        if self.jacobian.has_trunk and index not in self._features:
-            size = sum(tensor.numel() * tensor.element_size() for tensor in tensors(pair))
-            if size <= self._room:
-                self._features[index], self._room = pair, self._room - size
+    def _keep(self, index: int, pair: Pair, is_dear: bool) -> None:
+        """Keep a batch after any frozen trunk, so that the set-up's reading serves the sweeps.
+
+        Without a trunk that is done only if it is dear to read, and all the batches have room.
+        """
+        if index in self._kept:
+            return
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors(pair))
+        room, left = self._room, 1
+        if not self.jacobian.has_trunk:
+            on_host = self.jacobian.network.device.type == "cpu"
+            room = min(room, _KEPT_ON_HOST if on_host else room) * is_dear
+            left = math.ceil(len(self.source) / self.group.size) - len(self._kept)
+        if size * max(left, 1) <= room:
+            # Copies, since each tensor from a loader's worker holds a file open.
+            self._kept[index], self._room = map_tensors(torch.clone, pair), self._room - size
 
     def read_with_bar(self, order: list[int], description: str) -> Iterable[Examples]:
         """Yield this process's share of these batches."""

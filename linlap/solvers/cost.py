@@ -24,6 +24,7 @@ class Size:
     mode_flops: float = 0.0  # of a pass for a mode that is solved for separately
     rounds: int = 1  # of tuning, at a guess
     stiff: bool = False  # whether the spectrum is too wide for stochastic steps
+    noiseless: bool = False  # nearly, so that an iterative solver needs many more passes
     preconditioner_bytes: float = 0.0  # if the operator has its own
     row_numbers: int | None = None  # that a block holds for each row, if it does not write them out
 

@@ -21,16 +21,19 @@ from linlap.solvers.rows import HeldRows
 _STIFFNESS = 0.5
 # Past the first, a row's projection costs more than its block does. Fewer than the second gain
 # too little for the sweep that finds them.
-_MOST_DIRECTIONS, _FEWEST_DIRECTIONS = 512, 128
+_FIRST_DIRECTIONS, _FEWEST_DIRECTIONS = 512, 128
 _NUMBERS = 2**24  # in F
 # Nystrom's core is cut off this many rounding errors above zero.
 _CUT_OFF = 10
 
 
-def rank(weights: int) -> int:
-    """Return the number of directions to take for so many weights, or zero if none pays."""
-    affordable = min(_MOST_DIRECTIONS, _NUMBERS // weights)
-    return min(weights, affordable) if affordable >= _FEWEST_DIRECTIONS else 0
+def rank(weights: int, is_first: bool) -> int:
+    """Return the number of directions to take for so many weights, or zero if none pays.
+
+    If the first few leave the sweeps slow, the next try takes as many as there is room for.
+    """
+    affordable = min(_FIRST_DIRECTIONS if is_first else weights, _NUMBERS // weights)
+    return min(weights, affordable) if affordable >= min(weights, _FEWEST_DIRECTIONS) else 0
 
 
 def is_resolved(factor: Tensor) -> bool:
@@ -65,11 +68,11 @@ class Deflation:
 
 
 def sketch(
-    operator: Operator, blocks: Iterable[HeldRows], count: int
+    operator: Operator, blocks: Iterable[HeldRows], count: int, directions: int
 ) -> Generator[float, None, Tensor]:
     """Return F, from Nystrom's approximation of G'G / noise in one pass over `count` rows."""
     weights = operator.centres.shape[1]
-    vectors = seeding.normal((rank(weights), weights), operator.centres, "deflation")
+    vectors = seeding.normal((directions, weights), operator.centres, "deflation")
     vectors = torch.linalg.qr(vectors.T).Q.T.contiguous()
     images = torch.zeros_like(vectors)
     for block in blocks:

@@ -17,6 +17,7 @@ from linlap.solvers.sweeps import TailAverage, contraction
 # this leaves falls more slowly than its square root, so it follows the tolerance's fourth power.
 _THINNING = 0.8
 _SLOW = 0.6  # the contraction past which a sweep is better spent on finding a `Deflation`
+_STALLED = 6  # slow sweeps with one, after which a larger one costs less than going on would
 _DAMPING_GROWTH = 8  # after a block that rounding left indefinite
 _OVERLAP_MEMORY = 0.8  # of the running mean of how far the processes' steps overlap
 
@@ -44,8 +45,8 @@ class DualSolver(Solver):
         self._damping, self._overlap = centres.new_ones(()), centres.new_ones(())
         self._deflation: Deflation | None = None
         self._anchor: Tensor | None = None
-        self._sketched = False
-        # Slow sweeps in a row. One that follows a change of the operator counts half.
+        self._sketched = 0  # the directions that were last looked for
+        # Slow sweeps since then, less the fast ones. The first after a retuning counts half.
         self._slow, self._retuned = 0.0, False
         self._begin_sweep()
 
@@ -72,6 +73,7 @@ class DualSolver(Solver):
         self._pending = torch.ones_like(self._ids, dtype=torch.bool)
         # For each column, the squared residual and then each group's misfit.
         self._sums = self.misfit.new_zeros(len(self.misfit), 1 + self.misfit.shape[1])
+        self._new_residual = self._sums.new_zeros(())  # of the rows that a retuning brought in
 
     def advance(self, target: float) -> Steps:
         operator, self.resumable = self.operator, False  # no record holds a part of a sketch
@@ -79,13 +81,10 @@ class DualSolver(Solver):
         if (self._retuned or not self._sweeps) and self._pending.all():
             self._include(operator.row_ids(self._thinning))
         count = self.rows_in_use = len(self._ids)
-        directions = (
-            deflation.rank(self._iterate.shape[1]) if explicit and operator.exact_grams else 0
-        )
-        tall = directions == self._iterate.shape[1] < count
-        if directions and not self._sketched and (tall or self._slow >= 1):
+        if explicit and operator.exact_grams and (directions := self._wanted_directions(count)):
             blocks = operator.blocks(self._ids, self._thinning, 0)
-            factor, self._sketched = (yield from deflation.sketch(operator, blocks, count)), True
+            factor = yield from deflation.sketch(operator, blocks, count, directions)
+            self._sketched, self._slow = directions, 0.0
             if deflation.is_resolved(factor):
                 self._deflate(factor, self.solution())
         pending, self.resumable = self._ids[self._pending], True
@@ -99,6 +98,15 @@ class DualSolver(Solver):
                 self._tail.follow(self._iterate, rows / count, self._sweeps + done / count)
             yield rows / count
         return self._end_sweep()
+
+    def _wanted_directions(self, rows: int) -> int:
+        """Return the rank of the `Deflation` to find now, or zero."""
+        weights = self._iterate.shape[1]
+        directions = deflation.rank(weights, is_first=not self._sketched)
+        if self._sketched:
+            return directions if directions > self._sketched and self._slow >= _STALLED else 0
+        is_tall = directions == weights and rows > 2 * weights
+        return directions if is_tall or self._slow >= 1 else 0
 
     def _include(self, ids: Tensor) -> None:
         """A weaker prior brings in more rows. They start at zero, which keeps z = t + G'a."""
@@ -126,7 +134,10 @@ class DualSolver(Solver):
             step *= length
             self._iterate.addcmul_(length, move)
         sums = torch.zeros_like(self._sums)
-        sums[:, 0] = (gap.square() / block.noise).sum(1)
+        squares = gap.square() / block.noise
+        sums[:, 0] = squares.sum(1)
+        if self._retuned:
+            self._new_residual += peers.total((squares * (self._dual[0, slots] == 0)).sum())
         sums.index_add_(1, 1 + block.groups, (self._dual[:, slots] + step).square() * block.noise)
         self._sums += peers.total(sums)
         slots, step = torch.cat(peers.gather(slots)), torch.cat(peers.gather(step.T)).T
@@ -168,7 +179,8 @@ class DualSolver(Solver):
 
     def _end_sweep(self) -> Step:
         residual, self.misfit = self._sums[:, 0], self._sums[:, 1:]
-        rate = contraction(float(residual.sum()), float(self._residual.sum()))
+        # New rows say nothing of how much the last sweep left.
+        rate = contraction(float(residual.sum() - self._new_residual), float(self._residual.sum()))
         # The squared residual is twice the duality gap, which bounds the squared error.
         left = rate * residual
         if self._deflation is not None and self._anchor is not None:
@@ -178,7 +190,7 @@ class DualSolver(Solver):
             self._anchor += offsets
         step = Step(self.relative(left), rate)
         slow = self._sweeps and rate > _SLOW
-        self._slow = self._slow + (0.5 if self._retuned else 1) if slow else 0.0
+        self._slow = self._slow + (0.5 if self._retuned else 1) if slow else max(self._slow - 1, 0)
         self._residual, self._retuned, self._sweeps = residual, False, self._sweeps + 1
         self._tail = TailAverage(self._tail.value)
         self._begin_sweep()
@@ -213,7 +225,8 @@ class DualSolver(Solver):
         self.operator = operator
         if self._deflation is None:
             self._iterate = pushed.add_(operator.centres)
-            self._tail = TailAverage(self._iterate)
+            # The next sweep is judged by how far it moves the average, so that must go on too.
+            self._tail = TailAverage(operator.centres.lerp(answer, ratio / typical))
         else:
             # The directions that the data fixes stay where they are in the network's own units.
             self._deflate(self._deflation.factor * ratio * quieter, answer / ratio, pushed)
@@ -231,6 +244,7 @@ class DualSolver(Solver):
             "residual": self._residual,
             "sweeps": self._sweeps,
             "sweep": [self._pending, self._sums, self._tail.count],
+            "new residual": self._new_residual if self._retuned else None,
             "scales": [self._damping, self._overlap],
             "slow": [self._slow, self._retuned, self._sketched],
             "deflation": self._deflation and [self._deflation.factor, self._anchor],
@@ -245,6 +259,8 @@ class DualSolver(Solver):
         self._tail = TailAverage(self._iterate if average is None else average.to(self._dual))
         self._pending, sums, self._tail.count = record["sweep"]
         self._sums = sums.to(self._dual)
+        if record.get("new residual") is not None:
+            self._new_residual = record["new residual"].to(self._dual)
         self._damping, overlap = record["scales"]
         self._overlap = overlap.clamp(max=self.operator.peers.size)
         self._slow, self._retuned, self._sketched = record["slow"]

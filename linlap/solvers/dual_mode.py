@@ -12,23 +12,26 @@ from linlap.solvers.labels import LEAST_NORM, TINY, Labels, Logits, residuals
 from linlap.solvers.operator import Operator
 from linlap.solvers.sweeps import TailAverage, contraction
 
-# Examples of one class move each other's logits, which shortens a step that they share. So a step
-# takes a third as many as there are classes, but no fewer than this, below which overhead rules.
-_FEWEST_EXAMPLES = 16
+# Examples of one class move each other's logits, which shortens a step that they share. Those that
+# the network is sure of hardly move. So a step's curvature adds up to this much for each class.
+_STEP_CURVATURE = 4.0
+_FEWEST_EXAMPLES = 16  # in a step, below which overhead rules
 _STIFFNESS_RATE = 0.1  # of its running mean, which thus follows some ten steps
 # Catalyst's pull aims at a condition number of 1 / this, at which a sweep gains most.
 _PULL = 0.7
+_LEAST_DAMPING = 2.0  # by a pull. Less speeds nothing up, and only makes the error harder to judge.
 # In a sweep it falls by at most this factor, since a fall multiplies the duals' error by as much.
 _PULL_DECAY = 1.5
-# Enough for a stiffness of thousands, and for a step's length to a thousandth.
-_NEWTON_STEPS, _BISECTIONS = 12, 10
+_NEWTON_STEPS = 3  # enough for any stiffness, from a good guess and before a line search
+# The search is in the log-odds of the length, which it finds to 0.1 within this far of zero.
+_BISECTIONS, _LONGEST_LOG_ODDS = 6, 8.0
 _LONGEST_NEWTON_STEP = 4.0  # in logits; the softmax's curvature changes too much over more
 # A sweep may skip examples whose dual is below this share of the mean, or the target if that is
 # less. Together they hold at most a quarter of that share of the duals, and usually far less.
 _THINNING = 0.25
 _LEAST_CHANCE = 0.05  # of a visit, so that a sweep measures what the skipped examples leave
 
-Lottery = list[tuple[list[int], Tensor]]
+Lottery = list[tuple[Tensor, Tensor]]
 
 
 class DualMode(Iteration):
@@ -65,6 +68,10 @@ class DualMode(Iteration):
         # This sweep's gap, curvature and positions, and the part of the gap that it skips.
         self._sums = self._total.new_zeros(4)
 
+    @property
+    def has_swept_once(self) -> bool:  # type: ignore[override]
+        return self._sweeps == 1
+
     def _weights(self) -> Tensor:
         """Return the iterate, in memory that the next step overwrites."""
         if not self._pull:
@@ -74,16 +81,19 @@ class DualMode(Iteration):
 
     def advance(self, target: float) -> Steps:
         count, peers = len(self._duals), self._peers
-        size = max(_FEWEST_EXAMPLES, self._labels.n_classes // 3)
+        size = _STEP_CURVATURE * self._labels.n_classes / self._labels.mean_curvature
+        size = max(_FEWEST_EXAMPLES, size)
         lottery = self._lottery(target)
         for batch in self._labels.own_batches(self._sweeps, list(self._visited), self._notes):
             duals, parts = self._parts(batch, size, lottery) if batch else (self._none, [])
             turns = peers.poll([batch.index, len(parts)] if batch else None)
             visited = self._visited + [turn[0] for turn in turns if turn]
             if not self._sweeps and not self._labels.first_new:
-                # The data so far stands for all of it, or the first examples would keep huge duals
-                # (Shalev-Shwartz and Zhang, 2013). That is a pull towards zero of less than none.
-                self._pull = len(visited) / count - 1
+                # The first examples would keep huge duals, and make |m| too large. If they stood
+                # for all the data, they would keep tiny ones, and make it too small. So the prior
+                # grows as the root of the data seen, as in dual averaging (Xiao, 2010). That is a
+                # pull towards zero of less than none.
+                self._pull = math.sqrt(len(visited) / count) - 1
             for number in range(max(turn[1] for turn in turns if turn)):
                 if number < len(parts):
                     part, places, stands_for = parts[number]
@@ -108,18 +118,20 @@ class DualMode(Iteration):
         chances = (sizes / self._threshold).clamp(_LEAST_CHANCE, 1)
         generator = seeding.generator("mode's lottery", self._sweeps)
         draws = torch.rand(len(sizes), generator=generator, dtype=torch.float32, device="cpu")
-        weights = ((draws < chances) / chances).split([len(dual) for dual in self._duals])
-        return [(own.nonzero()[:, 0].tolist(), own[own > 0].to(self._total)) for own in weights]
+        won = draws < chances
+        places = [own.nonzero()[:, 0] for own in won.split([len(dual) for dual in self._duals])]
+        # One copy to the device for the whole sweep, since each makes the host wait.
+        joined = torch.cat(places).to(self._total.device), (1 / chances[won]).to(self._total)
+        return list(zip(*(x.split(list(map(len, places))) for x in joined), strict=True))
 
     def _parts(
-        self, batch: Logits, size: int, lottery: Lottery
+        self, batch: Logits, size: float, lottery: Lottery
     ) -> tuple[Tensor, list[tuple[Logits, Tensor, Tensor]]]:
         """Return a batch's duals, and each step's examples, positions and weights in the sums."""
         duals = self._duals[batch.index].clone()
         if lottery:
-            chosen, weights = lottery[batch.index]
-            places = torch.tensor(chosen, dtype=torch.int64, device=duals.device)
-            parts = list(batch.take(chosen).split(size)) if chosen else []
+            places, weights = lottery[batch.index]
+            parts = list(batch.take(places).split(size)) if len(places) else []
         else:
             parts = [part for part in batch.split(size) if len(part.counts)]
             duals = duals if len(duals) else torch.cat([duals, *map(self._first_dual, parts)])
@@ -152,12 +164,13 @@ class DualMode(Iteration):
         move = peers.total(batch.pull_back(push) if batch else torch.zeros_like(self._total))
         squared_move = move @ move
 
-        length, width = move.new_full((), 0.5), 0.25
+        odds, width = move.new_zeros(()), _LONGEST_LOG_ODDS
         for _ in range(_BISECTIONS):
-            moved = (beliefs + length * change).clamp_(min=TINY)
-            slope = peers.total((push * (log_probs - moved.log())).sum())
-            length = length + width * (slope - length * squared_move / damping).sign()
-            width /= 2
+            length, width = odds.sigmoid(), width / 2
+            excess = beliefs.addcmul(length, change).clamp_(min=TINY).log_().sub_(log_probs)
+            slope = peers.total(push.flatten() @ excess.flatten())
+            odds.sub_(slope.addcmul_(length, squared_move, value=1 / damping).sign_(), alpha=width)
+        length = odds.sigmoid()
         self._total.addcmul_(move, length, value=-1)
 
         beliefs = F.normalize(beliefs.clamp(min=0), p=1, dim=-1)
@@ -183,7 +196,8 @@ class DualMode(Iteration):
         # If the skipped examples matter after all, the next sweep visits every one.
         self._threshold = None if untouched < target / 2 else 0.0
         wanted = _PULL * float(self._stiffness) * curvature / positions
-        self._pull = max(1.0, wanted, (1 + self._pull) / _PULL_DECAY) - 1
+        wanted = wanted if wanted >= _LEAST_DAMPING else 1.0
+        self._pull = max(wanted, (1 + self._pull) / _PULL_DECAY) - 1
         # Under a pull the answer creeps and swings, so that a short move shows no small error.
         lag = max(error * self._pull / (1 + self._pull), untouched)
         root, moved = math.sqrt(1 + self._pull), average - self._before
@@ -238,15 +252,20 @@ class DualMode(Iteration):
 
 def _proximal(beliefs: Tensor, log_probs: Tensor, stiffness: Tensor) -> Tensor:
     """Solve q' = softmax(logits - stiffness (q' - q)), the best update of a lone position."""
-    target = log_probs + stiffness * beliefs
-    logits = log_probs
+    target, probs = log_probs.addcmul(stiffness, beliefs), log_probs.exp()
+    # Each class alone would go about this share of the way.
+    one = stiffness.new_ones(())
+    share = one.addcmul(stiffness, probs.maximum(beliefs)).reciprocal_()
+    logits = beliefs.lerp(probs, share).clamp_(min=TINY).log_()
     for _ in range(_NEWTON_STEPS):
         probs = logits.softmax(-1)
-        damping = 1 / (1 + stiffness * probs)
-        excess = (logits + stiffness * probs - target) * damping
+        damping = one.addcmul(stiffness, probs)
+        excess, shares = logits.addcmul(stiffness, probs).sub_(target), probs.div_(damping)
         # Newton's step; the softmax's Hessian is a diagonal less a rank one (Sherman-Morrison).
-        shared = (probs * excess).sum(-1, keepdim=True) / (probs * damping).sum(-1, keepdim=True)
-        step = excess + stiffness * probs * damping * shared
-        spread = step.amax(-1, keepdim=True) - step.amin(-1, keepdim=True)
-        logits = logits - step / (1 + spread / _LONGEST_NEWTON_STEP)
+        shared = (shares * excess).sum(-1, keepdim=True) / shares.sum(-1, keepdim=True)
+        step = excess.sub_(shared).div_(damping)
+        least, most = step.aminmax(dim=-1, keepdim=True)
+        logits = logits.addcdiv(
+            step, one.add(most - least, alpha=1 / _LONGEST_NEWTON_STEP), value=-1
+        )
     return logits.softmax(-1)

@@ -46,6 +46,7 @@ class Iteration(ABC):
     # Whether a step that is cut short gives nothing, so that the first must outlast any budget.
     ATOMIC: ClassVar[bool] = False
     resumable: bool = False  # whether its record would keep what the present step has done so far
+    has_swept_once: bool = False  # and no more, so that its answer is likely to be too small
 
     @abstractmethod
     def advance(self, target: float) -> Steps:

@@ -22,10 +22,10 @@ class Logits(Protocol):
     def counts(self) -> Tensor:
         """(positions, classes): each position's weight times its label, which may be soft."""
 
-    def split(self, size: int) -> Sequence["Logits"]:
+    def split(self, size: float) -> Sequence["Logits"]:
         """Return these examples in parts of about this size."""
 
-    def take(self, examples: list[int]) -> "Logits": ...
+    def take(self, examples: Tensor) -> "Logits": ...
 
     def at(self, weights: Tensor) -> Tensor:
         """(weights,) -> (positions, classes), the logits."""
@@ -40,6 +40,10 @@ class Logits(Protocol):
 class Labels(Protocol):
     @property
     def n_classes(self) -> int: ...
+
+    @property
+    def mean_curvature(self) -> float:
+        """The trace of the loss's curvature in an example's logits, on average."""
 
     @property
     def one_position_each(self) -> bool:

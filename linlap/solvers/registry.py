@@ -30,6 +30,7 @@ _FOR_KERNELS: dict[str, type[Solver]] = {"sgd": DualDescent}
 # Arithmetic that takes a few seconds. Among solvers this cheap, the most accurate is taken. A
 # problem that has one can afford the finer tolerance, with any solver.
 _NEGLIGIBLE_FLOPS, _FINE = 2e11, 0.1
+_NOISELESS_PASSES = 20  # times the usual number, for an iterative solver on such a problem
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,10 @@ def choose(
     def is_negligible(method: Method) -> bool:
         return method.cost.flops < _NEGLIGIBLE_FLOPS
 
+    def flops(method: Method) -> float:
+        is_slowed = method.size.noiseless and not method.dense
+        return method.cost.flops * (_NOISELESS_PASSES if is_slowed else 1)
+
     if name == "auto":
         timely = [
             x
@@ -118,7 +123,7 @@ def choose(
         room = max(least, min(least + sizes[-1].spare_bytes, allowed))
         fitting = [fitted(x.name) for x in timely if x.memory <= room]
         dense = [x for x in fitting if x.dense and is_negligible(x)]
-        name = min(dense or fitting, key=lambda x: x.cost.flops).name
+        name = min(dense or fitting, key=flops).name
     if (method := fitted(name)).memory > allowed:
         another = any(x.memory <= allowed for x in priced.values())
         raise MemoryError(

@@ -48,6 +48,7 @@ class Solution:
     factor: Tensor | None  # Cholesky's, of G G' + noise, if the solver made one
     outcome: Outcome
     rows: int | None  # in a sweep, if they are thinned
+    mode_is_early: bool = False  # whether it is from a single stochastic sweep
     pass_seconds: tuple[float, ...] = ()  # in a trial: for the samples, and for a softmax's mode
 
 
@@ -176,7 +177,8 @@ class Run:
             mode = self._modes[0].solution()[0]
         statistics = None if isinstance(operator, GramOperator) else solver.statistics()
         outcome = Outcome(shortfall, self._judge.error(), solver.tolerance, self._budget.passes)
-        return Solution(answers, mode, statistics, solver.factor, outcome, solver.rows_in_use)
+        rows, is_early = solver.rows_in_use, self._parts[-1].has_swept_once
+        return Solution(answers, mode, statistics, solver.factor, outcome, rows, is_early)
 
     def trial(self, seconds: float) -> Solution:
         device = self._operator.centres.device

@@ -21,6 +21,11 @@ _MOST_ROUNDS = 100
 # The distance from the tuning's fixed point that may be left, over the square of the tolerance. A
 # solve's error enters a variance squared, and a wrong precision to the first order.
 _AIM = 5
+# The change that further sweeps may still make to the watched variances, over the same square. A
+# solve that is much finer than the precision that it is for would be no nearer to the answer.
+_LEFT = _AIM / 2
+# How far a solver's own bound may exceed that estimate. Past this, the sweeps may only be creeping.
+_MOST_SLACK = 5
 
 
 @dataclass
@@ -31,6 +36,7 @@ class _Part:
     bound: float = math.inf  # its own estimate of its error
     watched: float = math.inf  # the estimate from how far its last sweep moved the predictions
     outputs: Tensor | None = None  # those predictions
+    rate: float = 1.0  # its last sweep's contraction
     best: float = math.inf
     idle: int = 0
     passes: float = 0.0  # in its last step
@@ -60,20 +66,23 @@ class Judge:
 
     def pending(self) -> int | None:
         """Return the part that must take a step next, or None at the end of a round."""
+        is_first = not self._rounds and self.target > self._tolerance
         for index, part in enumerate(self._parts):
             # A first sweep has none before it to be compared with, and its bound is far too high.
-            is_first = self._distance == math.inf and part.outputs is not None
-            if not (self.error(index) <= self.target or is_first):
+            if not (self.error(index) <= self.target or (is_first and part.outputs is not None)):
                 return index
         return None
 
     def hear(self, index: int, step: Step, outputs: Tensor | None, passes: float) -> str | None:
         """Take in a step and the watched predictions after it. Return any reason to give up."""
-        part = self._parts[index]
-        part.bound, part.watched, part.passes = step.error, math.inf, passes
-        if outputs is not None and part.outputs is not None and (rate := step.contraction or 1) < 1:
+        part, rate = self._parts[index], step.contraction or 1.0
+        if part.bound == math.inf:
+            # A move widens the gap, which hides the rate. Count on half of the last round's speed.
+            rate = min(rate, math.sqrt(part.rate))
+        part.bound, part.watched, part.rate, part.passes = step.error, math.inf, rate, passes
+        if outputs is not None and part.outputs is not None and rate < 1:
             left = _squared_change(part.outputs, outputs, part.samples) * rate / (1 - rate)
-            part.watched = max(step.lag, math.sqrt(left))
+            part.watched = max(step.lag, math.sqrt(left / _LEFT), step.error / _MOST_SLACK)
         part.outputs, error = outputs, self.error(index)
         part.best, part.idle = (
             (error, 0) if error < _PROGRESS * part.best else (part.best, part.idle + 1)
@@ -82,12 +91,13 @@ class Judge:
         return "its error stopped falling" if stalled else None
 
     def wants_a_move(self, distance: float) -> bool:
-        """End a round at this distance from the fixed point, and set the next one's target."""
-        self._distance, settled = distance, distance <= self._aim
-        # The next solves need only be about as accurate as the move after them will be long.
-        self.target = max(self._tolerance, 0.0 if settled else min(self.target, distance))
+        """Take in the distance from the fixed point. Without a move, some part may be pending."""
+        self._distance = distance
         # If every part must go on in any case, a move costs nothing.
-        return not settled or min(map(self.error, range(len(self._parts)))) > self.target
+        if distance > self._aim or min(map(self.error, range(len(self._parts)))) > self._tolerance:
+            return True
+        self.target = self._tolerance
+        return False
 
     def refuses_a_move(self, out_of_budget: bool) -> str | None:
         if self._rounds >= _MOST_ROUNDS:
@@ -97,9 +107,14 @@ class Judge:
     def moved(self, watch: Callable[[int], Tensor | None]) -> None:
         """Begin a round. `watch` gives the predictions from which a part starts it."""
         self._rounds += 1
+        # The next solves need only be about as accurate as the move after them will be long.
+        length = self._distance if self._distance > self._aim else 0.0
+        self.target = max(self._tolerance, min(self.target, length))
         for index, part in enumerate(self._parts):
-            outputs = None if part.outputs is None else watch(index)
-            self._parts[index] = _Part(part.samples, outputs=outputs, passes=part.passes)
+            seen = None if part.outputs is None else watch(index)
+            self._parts[index] = _Part(
+                part.samples, outputs=seen, rate=part.rate, passes=part.passes
+            )
 
     def forecast(self) -> tuple[float, str]:
         """Guess the passes left, if a step halves an error and a round the distance; and a note."""
@@ -116,7 +131,7 @@ class Judge:
         return passes, ", ".join(notes)
 
     def record(self) -> Record:
-        parts = [[part.bound, part.watched, part.outputs] for part in self._parts]
+        parts = [[part.bound, part.watched, part.outputs, part.rate] for part in self._parts]
         return {"parts": parts, "progress": [self.target, self._distance, self._rounds]}
 
     def restore(self, record: Record, kept: list[bool]) -> None:
@@ -124,7 +139,7 @@ class Judge:
         self.target, self._distance, self._rounds = record["progress"]
         for part, saved, goes_on in zip(self._parts, record["parts"], kept, strict=False):
             if goes_on:
-                part.bound, part.watched, part.outputs = saved
+                part.bound, part.watched, part.outputs, part.rate = saved
 
 
 def _squared_change(before: Tensor, after: Tensor, samples: int) -> float:
@@ -136,7 +151,10 @@ def _squared_change(before: Tensor, after: Tensor, samples: int) -> float:
     columns += [slice(mode, mode + 1) for mode in range(samples, len(after))]
     tiny, changes = torch.finfo(after.dtype).tiny, []
     for some in columns:
-        old, new, moved = (x[some].square().sum((0, 2)) for x in (before, after, after - before))
+        # The samples' outputs count alike, or one that the data leaves free would hide the others.
+        unit = 1 if some.start is not None else after[some].square().mean((0, 1)).add(tiny).rsqrt()
+        parts = (unit * x[some] for x in (before, after, after - before))
+        old, new, moved = (x.square().sum((0, 2)) for x in parts)
         drift = ((new + tiny) / (old + tiny)).log().mean().abs()
         changes.append(float(drift.maximum((moved / (new + tiny)).mean())))
     return max(changes)

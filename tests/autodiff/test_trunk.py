@@ -43,6 +43,22 @@ def test_only_what_the_uncertain_layers_need_is_kept(weights, numbers):
     assert check(models.digits_resnet(trained=True), weights, x) == numbers
 
 
+@pytest.mark.parametrize(("reads_the_shape", "size"), [(False, 1), (True, 8)])
+def test_a_result_that_is_never_read_is_not_filled_in_at_its_full_size(reads_the_shape, size):
+    sizes = []
+
+    def run(net, x):
+        hidden = net.stem(x).relu_()
+        sizes.append(hidden.shape[1])
+        return net.head(net.body(hidden)) * (hidden.shape[1] if reads_the_shape else 1)
+
+    model = trained.Net(
+        run, stem=nn.Linear(300, 8), body=nn.Linear(8, 9000), head=nn.Linear(9000, 1)
+    )
+    check(model, ["head"], torch.randn(5, 300).double())
+    assert sizes[-2] == size
+
+
 def test_a_language_model_is_spared_its_early_layers(monkeypatch):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     monkeypatch.setattr(forward, "_TRUNK_FLOPS", 0)
@@ -96,7 +112,7 @@ def test_a_fit_and_a_prediction_run_the_trunk_once(solver, monkeypatch):
     posterior.predict(x)
     assert Counted.examples == len(x)
 
-    monkeypatch.setattr(training_set, "_FEATURE_SHARE", 0)
+    monkeypatch.setattr(training_set, "_KEPT_SHARE", 0)
     without_room = trained.fit_fixed(model, train, **options, prior_precision=50.0)
     assert Counted.examples > 3 * len(x)
     torch.testing.assert_close(without_room.weight_samples, posterior.weight_samples)

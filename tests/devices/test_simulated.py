@@ -1,4 +1,4 @@
-"""The tests of test_calls.py on a simulated device, which stays in a process once it is there."""
+"""The tests of this folder on a simulated device, which stays in a process once it is there."""
 
 import os
 import subprocess
@@ -12,7 +12,8 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize("setting", ["plain", "no float64", "the default device"])
 def test_the_calls_on_a_simulated_device(setting):
-    command = [sys.executable, "-m", "pytest", "-q", "-n0", "--tb=short", HERE / "test_calls.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-n0", "--tb=short"]
+    command += [HERE / "test_calls.py", HERE / "test_hot_path.py"]
     environment = os.environ | {"SIMULATED_DEVICE": setting}
     run = subprocess.run(
         command, cwd=HERE.parents[1], env=environment, capture_output=True, text=True

@@ -335,7 +335,7 @@ def test_a_killed_fit_goes_on_to_the_same_result(name, tmp_path):
         capture_output=True,
     )
     assert killed.returncode == -number, killed.stderr
-    assert storage.read(state, "fit state", 4)[1]["state"]["spent"][0] >= 1
+    assert storage.read(state, "fit state", 5)[1]["state"]["spent"][0] >= 1
     whole = fit(*trained.blobs()[:2], solver="dual")
     # One pass too few to get there from the start.
     resumed = fit(

@@ -9,36 +9,20 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, TensorDataset
 
 import linlap
 from linlap.autodiff.jacobian import Jacobian
-from linlap.data.sources import open_source
-from linlap.laplace import cost, diagonal, kept_rows, opening, posing
+from linlap.data.sources import DatasetSource
+from linlap.laplace import kept_rows, training_set
 from linlap.laplace import operator as operators
-from linlap.laplace.prior import Hyperparameters
-from linlap.likelihoods import Categorical
 from linlap.network.network import Network
 from linlap.solvers.budget import finish
 from linlap.solvers.dual import DualSolver
 from linlap.solvers.dual_mode import DualMode
-from linlap.solvers.resources import Limits, Resources
 
 import dense
 import trained
-
-
-def prepared(model, train, prior):
-    """Return the operator of a fit by the dual solver."""
-    source = open_source(train, model)
-    examples = opening.open_training_set(Network(model), source, Categorical(), None)
-    opening.set_up(examples)
-    hyper = Hyperparameters(
-        examples, prior, None, lambda x: diagonal.estimate(examples, x, 0, True)
-    )
-    resources = Resources(Limits(), train[0].device)
-    method = cost.choose(examples, "dual", 0.2, 4, resources, most_rows=32)
-    how = posing.Provenance("dual", 0.2, 0, examples.n_examples, mixed_precision=False)
-    return posing.tuned(examples, hyper, method, how, resources.budget)[0].operator
 
 
 class Waits(TorchFunctionMode):
@@ -63,10 +47,10 @@ class Waits(TorchFunctionMode):
 
 @pytest.mark.parametrize("part", ["samples", "mode"])
 def test_the_host_waits_only_at_the_ends_of_a_pass(part):
-    operator = prepared(*trained.digits()[:2], "g")
+    operator = trained.dual_operator(*trained.digits()[:2], "g")
     mode = DualMode(operator, operator.labels())
     steps = (mode if part == "mode" else DualSolver(operator, 0.2)).advance(0.2)
-    next(steps), next(steps)  # the mode tries finite differences as soon as it is not zero
+    next(steps)
     with Waits() as during:
         for _ in range(10):
             next(steps)
@@ -81,7 +65,7 @@ def test_the_mode_is_right_although_sure_examples_are_skipped(misled, monkeypatc
     y = torch.arange(800) % 4
     x = (2 + 6 * torch.rand(800, 1)) * torch.eye(4, 20)[y] + 0.7 * torch.randn(len(y), 20)
     model = trained.train(nn.Linear(20, 4), x, y, nn.functional.cross_entropy, 100)
-    operator = prepared(model, (x, y), "isotropic")
+    operator = trained.dual_operator(model, (x, y), "isotropic")
     operator = replace(operator, scale=torch.full_like(operator.scale, 0.5))
     mode, visits, update = DualMode(operator, operator.labels()), [], DualMode._update
     monkeypatch.setattr(DualMode, "_update", lambda *a: visits.append(len(a[2])) or update(*a))
@@ -104,7 +88,7 @@ def test_the_mode_is_right_although_sure_examples_are_skipped(misled, monkeypatc
 
 
 def mode_after_some_passes(model, train, slack):
-    operator = prepared(model, train, "isotropic")
+    operator = trained.dual_operator(model, train, "isotropic")
     operator = operator if slack is None else replace(operator, logit_tolerance=slack)
     mode = DualMode(operator, operator.labels())
     for _ in range(3):
@@ -235,3 +219,37 @@ def test_kept_rows_save_gradients_and_keep_the_answer(room, saving, monkeypatch)
     found = trained.fit(model, train, **options).predict(x)
     assert sum(rows) < saving * computed
     assert dense.relative_error(found.deviations, expected.deviations) < 0.01
+
+
+class Counted(TensorDataset):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return super().__getitem__(index)
+
+
+def test_the_reading_of_the_set_up_serves_the_sweeps_if_there_is_room(monkeypatch):
+    model, train, _ = trained.digits()
+    found, readings = [], []
+    for room in (2**30, 2**16):
+        monkeypatch.setattr(training_set, "_KEPT_ON_HOST", room)
+        data = Counted(*train)
+        found.append(trained.fit(model, data, solver="dual", n_samples=4, predictive="laplace"))
+        readings.append(data.reads / len(data))
+    assert torch.equal(*(dense.flat(posterior.weight_samples) for posterior in found))
+    assert readings[0] < 1.5
+    # Beside the sweeps: the survey, the prior's scale and the watched inputs, but no lottery.
+    assert 0 < readings[1] - found[1].history[-1].passes < 5
+
+
+def test_a_loaders_pinned_memory_is_used(monkeypatch):
+    pinned = []
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(DataLoader, "__iter__", lambda x: pinned.append(x.pin_memory) or iter(()))
+    data = TensorDataset(*trained.blobs()[1])
+    for wanted in (False, True):
+        source = DatasetSource(DataLoader(data, 8, pin_memory=wanted), trained.blobs()[0])
+        source.arrange(8)
+        assert not list(source.read([0, 1]))
+    assert pinned == [False, True]
