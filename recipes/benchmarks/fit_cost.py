@@ -2,7 +2,7 @@
 
     python recipes/benchmarks/fit_cost.py --state out/state
 
-Run it again with the same --state to go on.
+Run it again with the same --state to go on. --peer needs the `bench` extra.
 """
 
 import argparse
@@ -23,6 +23,7 @@ parser.add_argument("--state", type=Path, help="keep the fit's progress here")
 parser.add_argument("--tolerance", type=float)
 parser.add_argument("--max-passes", type=float)
 parser.add_argument("--float32", dest="mixed_precision", action="store_false")
+parser.add_argument("--peer", action="store_true", help="also time laplace-torch's last layer")
 args = parser.parse_args()
 
 torch.set_num_threads(1)
@@ -37,3 +38,9 @@ print(posterior, *posterior.history, sep="\n")
 print(f"fit: {cost.seconds:.0f} s = {cost.passes:.1f} forward passes, peak memory {peak:.2f} GiB")
 if args.out:
     posterior.save(args.out)
+if args.peer:
+    import peers
+
+    with forward_passes(model, x) as cost:
+        peers.last_layer(model, (x, y))
+    print(f"laplace-torch's last layer: {cost.seconds:.0f} s = {cost.passes:.1f} forward passes")
