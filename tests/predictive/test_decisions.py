@@ -178,6 +178,7 @@ def wishes(name):
 @pytest.mark.parametrize("name", ["blobs", "diabetes"])
 def test_they_reach_the_file_the_module_and_onnx(name, tmp_path):
     posterior, model, _, x = calibrated(name)
+    x = 1.01 * x  # a calibration input can lie on a threshold, where rounding decides
     expected = decisions(posterior.predict(x))
     assert all(
         0 < flags.sum() < flags.numel() for flags in expected.values() if flags.dtype == torch.bool
