@@ -147,6 +147,8 @@ def test_fit_state_within_a_pass(model, tmp_path, version):
     saved = storage.read(FILES / f"fit-state-{version}.safetensors", "fit state", 5)[1]["state"]
     first = saved["tuner" if version > 2 else "tuning"]["history"][0]
     assert vars(resumed.history[0]) == first
+    if version < 5:  # which has no posterior from the same fit
+        assert resumed.history[0] == finished.history[0]
     assert resumed.prior_precision == pytest.approx(finished.prior_precision, rel=0.1)
 
 
