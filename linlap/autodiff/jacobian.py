@@ -150,6 +150,10 @@ class Jacobian:
         each = self._head_bytes if isinstance(inputs, Features) else self.example_bytes
         return max(1, self._working // each)
 
+    def rows_per_call(self, inputs: Inputs) -> int:
+        """Return how many rows one backward pass has room for."""
+        return self._pairs(inputs) // 2
+
     def _loops(self, examples: int) -> bool:
         limit = _LOOP_FLOPS.get(self.network.device.type, _LOOP_FLOPS["cpu"])
         return examples * self.example_flops > limit
@@ -195,7 +199,7 @@ class Jacobian:
 
     def _apply_in_reverse(self, inputs: Inputs, vectors: Tensor, dtype: torch.dtype) -> Tensor:
         layerwise, size = self._choices.layerwise, self.network.size
-        outputs, pairs = self.output_shape.numel(), self._pairs(inputs) // 2
+        outputs, pairs = self.output_shape.numel(), self.rows_per_call(inputs)
         is_dear = layerwise is None and outputs * size > self.example_flops
         reason = "whole rows would cost more" if is_dear else ""
         if not self._forward.ways.note(APPLY, "reverse mode for few outputs", reason):
@@ -305,7 +309,7 @@ class Jacobian:
         """
         if examples is None:
             examples = torch.arange(len(out), device=out.device)
-        for part in _parts(len(out), self._pairs(inputs) // 2):
+        for part in _parts(len(out), self.rows_per_call(inputs)):
             if (layerwise := self._choices.layerwise) is not None:
                 with suppress(NotImplementedError):
                     layerwise.write_rows(inputs, examples[part], cotangents[part], scale, out[part])
@@ -335,7 +339,7 @@ class Jacobian:
         """Do `Layerwise.write` in parts. `keep` is also told the first row of each."""
         layerwise = self._choices.layerwise
         assert layerwise is not None
-        for part in _parts(len(examples), self._pairs(inputs) // 2):
+        for part in _parts(len(examples), self.rows_per_call(inputs)):
             own = {name: x[part] for name, x in slots.items()}
             take_factors = partial(keep, part.start)
             layerwise.write(

@@ -71,7 +71,10 @@ def _fit_from_3(job: Record, state: Record) -> None:
 
 
 def _fit_from_4(job: Record, state: Record) -> None:
-    """Version 4 did not keep the rate of each part's last sweep."""
+    """Version 4 did not keep the rate of each part's last sweep, nor tell new rows from old."""
+    for part in state["solve"]["parts"]:
+        if "ids" in part:
+            part["new residual"] = part["residual"].new_zeros(())
     for part in state["solve"]["judge"]["parts"]:
         part.append(1.0)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -84,9 +84,23 @@ class Secant:
     """Lengthens the steps of a slow fixed-point iteration, from how its gap has been closing."""
 
     gain: float
-    last: list[Any]  # the last step taken, the gap before it, and the error of that gap's solves
+    usual: float = 0.0  # the gain that is taken after the first step, until there is a slope
+    is_rough: bool = False  # whether the solves make slopes too steep, so that none is kept
+    # The last step taken, the gap before it, and the error of that gap's solves.
+    last: list[Any] = field(default_factory=list)
 
-    def propose(self, gap: Tensor, weights: Tensor) -> Tensor:
+    def left(self, gap: Tensor, weights: Tensor) -> Tensor:
+        """Return the way left. Rough rounds can understate it, so it is never less than usual."""
+        return self._propose(gap, weights).abs().maximum(self.usual * gap.abs())
+
+    def step(self, gap: Tensor, weights: Tensor, error: float) -> Tensor:
+        is_first, step = not self.last, self._propose(gap, weights)
+        self.last = [step, gap, error]
+        if is_first or self.is_rough:
+            self.gain = max(self.gain, self.usual)
+        return step
+
+    def _propose(self, gap: Tensor, weights: Tensor) -> Tensor:
         if not self.last:
             return (self.gain * gap).clamp(-_LONGEST_STEP, _LONGEST_STEP)
         step, before, error = self.last
@@ -112,27 +126,22 @@ class MacKay:
     ) -> None:
         self.hyper, self.operator, self._pose, self._budget = hyper, pose(), pose, budget
         self.history: list[Round] = []
-        data, first, self._usual = self.operator.data, 1.0, _USUAL_GAIN
+        data, precision = self.operator.data, Secant(1.0, _USUAL_GAIN)
         if data.likelihood.classifies:
             first = float(np.interp(data.totals.error, _ERRORS, _FIRST_GAINS))
-            self._usual = _CLASSIFIER_GAIN
-        self._secants = [Secant(first, []), Secant(1.0, [])]
+            precision = Secant(first, _CLASSIFIER_GAIN, is_rough=True)
+        self._secants = [precision, Secant(1.0)]
 
     def distance(self, found: Solution) -> float:
         (gap, weights), noise = self._gaps(found)
-        # A secant from rough rounds can understate the way left, so never count on less than usual.
-        left = self._secants[0].propose(gap, weights).abs().maximum(self._usual * gap.abs())
-        noise_left = float(self._secants[1].propose(*noise).abs().max())
+        left = self._secants[0].left(gap, weights)
+        noise_left = float(self._secants[1].left(*noise).max())
         return max(math.sqrt(float(weights @ left**2)), _NOISE_WEIGHT * noise_left)
 
     def move(self, found: Solution) -> tuple[LinearisedOperator, Tensor | None]:
         self.history.append(self.summary(found))
-        for secant, (gap, weights) in zip(self._secants, self._gaps(found), strict=True):
-            secant.last = [secant.propose(gap, weights), gap, found.outcome.error]
-        # A classifier's rough solves make its secants too steep, so that its moves would creep.
-        if len(self.history) == 1 or self.operator.data.likelihood.classifies:
-            self._secants[0].gain = max(self._secants[0].gain, self._usual)
-        self.hyper.move(*(secant.last[0] for secant in self._secants))
+        pairs = zip(self._secants, self._gaps(found), strict=True)
+        self.hyper.move(*(secant.step(*gap, found.outcome.error) for secant, gap in pairs))
         before, fresh = self.operator, self._pose()
         # A regression can grow so stiff that the solve must start again in finer arithmetic.
         if fresh.itemsizes > before.itemsizes and not before.data.likelihood.classifies:
@@ -175,10 +184,13 @@ class MacKay:
 
     def record(self) -> Record:
         return {
-            "secants": [vars(secant) for secant in self._secants],
+            "secants": [{"gain": secant.gain, "last": secant.last} for secant in self._secants],
             "history": [asdict(entry) for entry in self.history],
         }
 
     def restore(self, record: Record) -> None:
-        self._secants = [Secant(**saved) for saved in record["secants"]]
+        self._secants = [
+            replace(secant, **saved)
+            for secant, saved in zip(self._secants, record["secants"], strict=True)
+        ]
         self.history = [read_round(entry) for entry in record["history"]]

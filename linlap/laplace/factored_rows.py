@@ -14,7 +14,7 @@ from torch import Tensor
 from linlap.autodiff import factors
 from linlap.autodiff.factors import Factors
 from linlap.autodiff.jacobian import Jacobian
-from linlap.laplace.kept_rows import Describe
+from linlap.laplace.row_requests import RowRequest
 from linlap.network.inputs import Inputs
 from linlap.solvers.rows import RowMatrix
 
@@ -88,9 +88,9 @@ class FactoredWriter:
             for name, transposed in self._factoring.transposed.items()
         }
 
-    def write(self, ids: Tensor, describe: Describe, start: int) -> None:
+    def write(self, rows: RowRequest, start: int) -> None:
         """Take the block's rows from number `start` on."""
-        inputs, cotangents, examples = describe(slice(None))
+        inputs, cotangents, examples = rows.inputs, rows.cotangents, rows.examples
         own = slice(start, start + len(examples))
         self._sketch[own] = 0
         found: list[tuple[str, Factors]] = []

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from linlap.autodiff.jacobian import Jacobian
-from linlap.network.inputs import Inputs
+from linlap.laplace.row_requests import RowRequest
 from linlap.solvers.rows import RowMatrix
-
-# Returns the inputs, and the cotangents and the examples of the rows at some places.
-Describe = Callable[[Tensor | slice], tuple[Inputs, Tensor, Tensor]]
 
 _MOST_BYTES = 2**31  # enough for a first try on a few hundred images of a small ResNet
 _LEAST_FLOPS = 1e6  # in a forward pass. Below this a row costs about what its copy does
@@ -77,14 +74,14 @@ class RowWriter:
         self._jacobian, self._kept, self._scale = jacobian, kept, scale
         self._matrix = scale.new_empty(size, len(scale), dtype=dtype)
 
-    def write(self, ids: Tensor, describe: Describe, start: int) -> None:
+    def write(self, rows: RowRequest, start: int) -> None:
         """Take the block's rows from number `start` on."""
 
         def compute(some: Tensor | slice, out: Tensor) -> None:
-            inputs, cotangents, examples = describe(some)
-            self._jacobian.write_rows(inputs, cotangents, self._scale, out, examples)
+            cotangents, examples = rows.cotangents[some], rows.examples[some]
+            self._jacobian.write_rows(rows.inputs, cotangents, self._scale, out, examples)
 
-        self._kept.fill(ids, self._scale, self._matrix[start : start + len(ids)], compute)
+        self._kept.fill(rows.ids, self._scale, self._matrix[start : start + len(rows)], compute)
 
     def block(self, ids: Tensor, targets: Tensor, noise: Tensor, groups: Tensor) -> RowMatrix:
         """Return the rows written since the last block, in float64 if `targets` is."""

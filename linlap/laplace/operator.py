@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,8 +10,8 @@ from torch.nn import functional as F
 from linlap.laplace.factored_rows import FactoredWriter, Factoring
 from linlap.laplace.kept_rows import KeptRows, RowWriter
 from linlap.laplace.products import Products, TrainingLabels
+from linlap.laplace.row_requests import RowRequest, merged
 from linlap.laplace.training_set import Examples, TrainingSet
-from linlap.network.inputs import Inputs
 from linlap.runtime import seeding
 from linlap.runtime.processes import ProcessGroup
 from linlap.solvers.operator import Operator
@@ -130,14 +129,21 @@ class LinearisedOperator(Operator):
         writer = self._writer(size, max(shares) if thinning else 0)
         none = (ids[:0], self.centres[:, :0], self.noise[:0], ids[:0])
         pieces = self._pieces(batches, self._threshold(thinning), size)
+
+        def of_one_block(parts: list[tuple[Tensor, ...]]) -> Iterator[RowRequest]:
+            room = size
+            for request, fields in pieces:
+                parts.append((request.ids, *fields))
+                yield request
+                if not (room := room - len(request)):
+                    return
+
         for _ in range(-(-max(shares) // size)):
             parts: list[tuple[Tensor, ...]] = [none]
             filled = 0
-            for batch, places, part in pieces:
-                writer.write(part[0], partial(_cotangents, batch, places), filled)
-                parts.append(part)
-                if (filled := filled + len(places)) == size:
-                    break
+            for request in merged(of_one_block(parts), self.data.own_jacobian.rows_per_call):
+                writer.write(request, filled)
+                filled += len(request)
             row_ids, targets, noise, groups = (torch.cat(x, -1) for x in zip(*parts, strict=True))
             block = writer.block(row_ids, targets, noise, groups)
             if self.first_new:
@@ -156,8 +162,8 @@ class LinearisedOperator(Operator):
 
     def _pieces(
         self, batches: dict[int, Tensor], threshold: float, size: int
-    ) -> Iterator[tuple[Examples, Tensor, tuple[Tensor, ...]]]:
-        """Yield rows of one batch and one block: their places, and the block's other fields."""
+    ) -> Iterator[tuple[RowRequest, tuple[Tensor, ...]]]:
+        """Yield rows of one batch and one block, with their targets, noise and groups."""
         limit, room = max(1, _OUTPUTS_AT_ONCE // self.data.jacobian.output_shape.numel()), size
         for batch in self.data.read_own(batches):
             ids = batches[batch.index]
@@ -170,7 +176,7 @@ class LinearisedOperator(Operator):
                 # A row kept with probability p counts 1 / p times, as if it had less noise.
                 chance = (weights[places] / threshold).clamp(max=1) if threshold else 1
                 noise = self.noise[groups] * chance
-                yield batch, places, (piece, targets[:, places] * noise.sqrt(), noise, groups)
+                yield _request(batch, piece), (targets[:, places] * noise.sqrt(), noise, groups)
 
     def _order(self, order: int) -> list[int]:
         shuffled = seeding.permutation(self.n_batches, *self.key, "order", order)
@@ -209,11 +215,9 @@ class LinearisedOperator(Operator):
         return values[..., :: -(-outputs // _WATCHED_OUTPUTS)].clone()
 
 
-def _cotangents(
-    batch: Examples, places: Tensor, some: Tensor | slice
-) -> tuple[Inputs, Tensor, Tensor]:
-    """Return the batch's inputs, and the cotangent and the example of some of these rows."""
-    directions, places = batch.curvature.weights.shape[1], places[some]
+def _request(batch: Examples, ids: Tensor) -> RowRequest:
+    directions, places = batch.curvature.weights.shape[1], ids % _BATCH_STRIDE
     examples = places // directions
     selector = F.one_hot(places % directions, directions).to(batch.outputs)
-    return batch.inputs, batch.take(examples).curvature.apply(selector[None])[0], examples
+    cotangents = batch.take(examples).curvature.apply(selector[None])[0]
+    return RowRequest(ids, batch.inputs, cotangents, examples)

@@ -244,7 +244,7 @@ class DualSolver(Solver):
             "residual": self._residual,
             "sweeps": self._sweeps,
             "sweep": [self._pending, self._sums, self._tail.count],
-            "new residual": self._new_residual if self._retuned else None,
+            **({"new residual": self._new_residual} if self._retuned else {}),
             "scales": [self._damping, self._overlap],
             "slow": [self._slow, self._retuned, self._sketched],
             "deflation": self._deflation and [self._deflation.factor, self._anchor],
@@ -259,11 +259,11 @@ class DualSolver(Solver):
         self._tail = TailAverage(self._iterate if average is None else average.to(self._dual))
         self._pending, sums, self._tail.count = record["sweep"]
         self._sums = sums.to(self._dual)
-        if record.get("new residual") is not None:
-            self._new_residual = record["new residual"].to(self._dual)
         self._damping, overlap = record["scales"]
         self._overlap = overlap.clamp(max=self.operator.peers.size)
         self._slow, self._retuned, self._sketched = record["slow"]
+        if self._retuned:
+            self._new_residual = record["new residual"].to(self._dual)
         if record["deflation"]:
             factor, self._anchor = (part.to(self._dual) for part in record["deflation"])
             self._deflation = Deflation(factor)

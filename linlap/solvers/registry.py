@@ -5,7 +5,7 @@ Costs are counted and never timed, so that the choice does not depend on how bus
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from linlap.solvers import primal
 from linlap.solvers.cg import CGSolver
@@ -65,7 +65,11 @@ class Method:
 
     @property
     def cost(self) -> Cost:
-        return self._kind.cost(self.size)
+        cost = self._kind.cost(self.size)
+        if self.dense or not self.size.noiseless:
+            return cost
+        passes = cost.passes[0], _NOISELESS_PASSES * cost.passes[1]
+        return replace(cost, flops=_NOISELESS_PASSES * cost.flops, passes=passes)
 
     @property
     def mode_passes(self) -> tuple[int, int]:
@@ -108,10 +112,6 @@ def choose(
     def is_negligible(method: Method) -> bool:
         return method.cost.flops < _NEGLIGIBLE_FLOPS
 
-    def flops(method: Method) -> float:
-        is_slowed = method.size.noiseless and not method.dense
-        return method.cost.flops * (_NOISELESS_PASSES if is_slowed else 1)
-
     if name == "auto":
         timely = [
             x
@@ -123,7 +123,7 @@ def choose(
         room = max(least, min(least + sizes[-1].spare_bytes, allowed))
         fitting = [fitted(x.name) for x in timely if x.memory <= room]
         dense = [x for x in fitting if x.dense and is_negligible(x)]
-        name = min(dense or fitting, key=flops).name
+        name = min(dense or fitting, key=lambda x: x.cost.flops).name
     if (method := fitted(name)).memory > allowed:
         another = any(x.memory <= allowed for x in priced.values())
         raise MemoryError(

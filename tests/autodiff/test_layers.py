@@ -15,6 +15,7 @@ from linlap.autodiff import choices, factors, layerwise
 from linlap.autodiff import forward as forwards
 from linlap.autodiff import jacobian as jacobians
 from linlap.laplace import factored_rows
+from linlap.laplace.row_requests import RowRequest
 from linlap.network import affine
 from linlap.network.network import Network
 
@@ -172,7 +173,7 @@ def block_errors(jacobian, model, x, dtype=None):
     writer = factored_rows.FactoredWriter(jacobian, factoring, scale, 9, dtype or x.dtype)
     for parts in ([slice(0, 7)], [slice(0, 2), slice(2, 7)]):  # the second reuses the memory
         for part in parts:
-            writer.write(None, lambda _, p=part: (x, cotangents[p], examples[p]), part.start)
+            writer.write(RowRequest(None, x, cotangents[part], examples[part]), part.start)
         block = writer.block(examples, x.new_zeros(2, 7), None, None)
     vectors, values = torch.randn(2, network.size).to(x), torch.randn(2, 7).to(x)
     moved = vectors.clone()

@@ -71,10 +71,12 @@ def test_a_shared_fit_gives_what_one_process_gives(ranks, solver):
     if solver in ("dual", "factored", "sgd"):
         check_stochastic(ranks[0], solver)
     else:
-        alone = trained.fit(*trained.blobs()[:2], solver=solver, n_samples=8)
-        # With cg the mode's search is stochastic, and the precision is tuned only to 5%.
-        bound = 0.025 if solver == "cg" else 0.01
-        assert dense.relative_error(ranks[0][solver], dense.flat(alone.weight_samples)) < bound
+        options = {"solver": solver, "n_samples": 8}
+        if solver == "cg":  # its mode's search is stochastic, so the precisions differ a little
+            options["prior_precision"] = float(ranks[0]["cg precision"])
+            assert options["prior_precision"] == pytest.approx(precision_alone(), rel=0.1)
+        alone = trained.fit(*trained.blobs()[:2], **options)
+        assert dense.relative_error(ranks[0][solver], dense.flat(alone.weight_samples)) < 0.01
 
 
 def test_shards_give_the_estimate_of_the_error_that_one_process_gives(ranks):

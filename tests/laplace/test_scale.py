@@ -15,7 +15,6 @@ import linlap
 from linlap.autodiff.jacobian import Jacobian
 from linlap.data.sources import DatasetSource
 from linlap.laplace import kept_rows, training_set
-from linlap.laplace import operator as operators
 from linlap.network.network import Network
 from linlap.solvers.budget import finish
 from linlap.solvers.dual import DualSolver
@@ -206,10 +205,8 @@ def test_rounding_in_a_long_sum_does_not_turn_a_large_model_off_the_fast_path():
 
 @pytest.mark.parametrize(("room", "saving"), [(2**31, 0.5), (24_000, 0.5), (12_000, 0.7)])
 def test_kept_rows_save_gradients_and_keep_the_answer(room, saving, monkeypatch):
-    rows, describe = [], operators._cotangents
-    monkeypatch.setattr(
-        operators, "_cotangents", lambda *a: rows.append(len(a[1][a[2]])) or describe(*a)
-    )
+    rows, write = [], Jacobian.write_rows
+    monkeypatch.setattr(Jacobian, "write_rows", lambda *a: rows.append(len(a[2])) or write(*a))
     model, train, (x, _) = trained.blobs()
     options = {"solver": "dual", "n_samples": 8}
     expected, computed = trained.fit(model, train, **options).predict(x), sum(rows)
