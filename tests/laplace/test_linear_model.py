@@ -157,4 +157,5 @@ def test_an_update_keeps_the_linear_model(tmp_path):
     fit(model, (x[:100], y[:100]), "regression").save(tmp_path / "posterior")
     posterior = linlap.load(tmp_path / "posterior", model)
     posterior.update((x[100:], y[100:]), seen=(x[:100], y[:100]), progress=False)
-    assert posterior.predict(x).total_variance.sqrt().median() < 0.15
+    variance = posterior.predict(x).total_variance / posterior.temperature  # the rule's factor
+    assert variance.sqrt().median() < 0.15
