@@ -14,7 +14,7 @@ from torch import Tensor
 from linlap import joint, softening
 from linlap.likelihoods.decisions import HeldOut, Scored
 from linlap.prediction import Prediction, as_targets
-from linlap.rule import Rule
+from linlap.rule import LEAST_DOF, MOST_DOF, Rule
 from linlap.runtime import seeding
 from linlap.softening import Baseline
 
@@ -29,6 +29,8 @@ _SHORTFALL_COST = 30  # for each nat of that margin that is missed: more than an
 # few errors asks for sharpening that is not due. A noise's variance, and the spread, vary more.
 _SOFTER, _SHARPER, _OTHER_DEVIATION = 0.5, 0.2, 1.0  # in logarithms
 _BLEND_DEVIATION, _WIDTH_DEVIATION = 0.45, 0.25
+_TAILS_DEVIATION = 0.1  # in one over the degrees of freedom
+_CLEAR = 3.0  # standard errors. Short of that, a regression's centre stays the network's output.
 _USUAL_WIDTH = 0.2  # about the best for small networks, which are those with few held-out labels
 # A trial's draws. The joint score multiplies up to 40 probabilities, and needs more.
 _TRIAL_DRAWS = {"nll": 128, "joint": 512}
@@ -78,7 +80,8 @@ def calibrate(batches: Labelled, objective: str = "nll") -> Calibration:
     first, second = halves(batches)
     _warn_of_few_labels(first)
     rule = batches[0][0].rule
-    found = (_tune_spread if rule.reach is None else _tune_rule)(first, objective)
+    tuner = _tune_tails if rule.dof else _tune_spread if rule.reach is None else _tune_rule
+    found = tuner(first, objective)
     scores = HeldOut.of(*(_scored(found.applied(half)) for half in (first, second))).scores
     plain = [(prediction.plain(), y) for prediction, y in batches]
     best = minimize_scalar(
@@ -180,6 +183,46 @@ def _tune_rule(batches: Labelled, objective: str) -> Calibration:
 
     start = [0, (rule.width + _USUAL_WIDTH) / 2, rule.blend][: 2 + blends]
     return _search(batches, objective, candidate, start, [0.2, 0.25, 0.3][: 2 + blends])
+
+
+def _tune_tails(batches: Labelled, objective: str) -> Calibration:
+    """Tune a regression's noise, its samples, the linear model's part and the tails."""
+    default = batches[0][0]
+    rule, blends = default.rule, _linear_model_is_better(batches)
+    assert rule.dof is not None
+    usual_tails = 1 / rule.dof
+    if objective == "nll":  # which needs only the samples' variance
+        batches = [
+            (replace(p, deviations=p.deviations[:2], known_variance=p.variance), y)
+            for p, y in batches
+        ]
+
+    def candidate(x: Any) -> tuple[Calibration, float, float]:
+        temperature, spread, disagreement = map(math.exp, x[:3])
+        surprise = float(np.square(x[:3] / _OTHER_DEVIATION).sum() + (x[3] / _TAILS_DEVIATION) ** 2)
+        tuned = replace(
+            rule,
+            disagreement=rule.disagreement * disagreement / spread**2,
+            dof=1 / float(np.clip(usual_tails + x[3], 1 / MOST_DOF, 1 / LEAST_DOF)),
+            blend=float(np.clip(x[4], 0, 1)) if blends else 0.0,
+        )
+        return Calibration(default.temperature * temperature, spread, tuned), surprise / 2, spread
+
+    start, steps = [0, 0, 0, 0, 0.5], [0.3, 0.3, -0.5, 0.08, 0.3]
+    return _search(batches, objective, candidate, start[: 4 + blends], steps[: 4 + blends])
+
+
+def _linear_model_is_better(batches: Labelled) -> bool:
+    """Return whether the targets are clearly nearer to it than to the network's outputs."""
+    gains = []
+    for p, y in batches:
+        if p.gap is None:
+            return False
+        errors = p.likelihood.align(p.mean, as_targets(y)) - p.centre
+        gain = (errors.square() - (errors - p.gap).square()) / p.total_variance
+        gains.append(gain.reshape(len(p), -1).nansum(1).cpu())
+    gain = torch.cat(gains)
+    return bool(gain.mean() > _CLEAR * gain.std() / math.sqrt(len(gain)))
 
 
 def _logit_surprise(log_temperature: float) -> float:

@@ -1,14 +1,13 @@
 """Scores of a predicted image, and of its error bars, against the true image."""
 
 import math
-from statistics import NormalDist
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from linlap.likelihoods.continuous import normal_log_density
+from linlap.likelihoods import student
 from linlap.likelihoods.targets import match_shape
 from linlap.prediction import Prediction, as_targets, check_level
 
@@ -19,7 +18,8 @@ def log_likelihood(prediction: Prediction, truth: Any, patch: int = 1) -> float:
     """Return the log-density of the true images, divided by their number of pixels.
 
     Disjoint squares of side `patch`, smaller at the edges, are taken as independent. Within each,
-    the samples' covariance is averaged with its diagonal, which makes it invertible. No
+    the pixels are taken as normal, and the
+    samples' covariance is averaged with its diagonal, which makes it invertible. No
     measurement noise is added.
 
     >>> image, signs = torch.zeros(1, 1, 4, 4), torch.randn(8, 1, 1, 4, 4).sign()
@@ -27,22 +27,22 @@ def log_likelihood(prediction: Prediction, truth: Any, patch: int = 1) -> float:
     >>> round(log_likelihood(prediction, image), 3)  # a standard normal's, at its mean
     -0.919
     """
-    errors = _errors(prediction.mean, truth)
+    errors = _errors(prediction.centre, truth)
     if not isinstance(patch, int) or patch < 1:
         raise ValueError(f"patch is a side in pixels, at least 1; got {patch!r}.")
-    spreads = prediction.variance.detach().cpu().double().sqrt()
+    spreads = prediction.predictive_variance.detach().cpu().double().sqrt()
     if not spreads.all():
         raise ValueError(
             f"{int((spreads == 0).sum())} pixels are the same in every sample, so they have no "
             "density. Leave them out, or look for an output that is clamped."
         )
-    marginal = float(normal_log_density(errors, errors.new_zeros(()), spreads.square()).sum())
+    marginal = float(student.log_density(errors, spreads.square(), None).sum())
     if patch == 1:
         return marginal / errors.numel()
 
     # In units of each pixel's spread, a padded pixel is an independent one that adds nothing.
     scores = _patches(errors / spreads, patch)
-    deviations = prediction.deviations.detach().cpu().double() / spreads
+    deviations = prediction.predictive_deviations.detach().cpu().double() / spreads
     draws = _patches(deviations, patch).unflatten(0, (len(deviations), -1)).permute(1, 2, 0)
     gain = 0.0
     for some, own in zip(draws.split(256), scores.split(256), strict=True):
@@ -64,8 +64,11 @@ def coverage(prediction: Prediction, truth: Any, level: float = 0.9) -> float:
     0.5
     """
     check_level(level)
-    half_widths = NormalDist().inv_cdf((1 + level) / 2) * prediction.variance.cpu().sqrt()
-    return float((_errors(prediction.mean, truth).abs() <= half_widths).double().mean())
+    half_widths = (
+        student.quantile((1 + level) / 2, prediction.dof)
+        * prediction.predictive_variance.cpu().sqrt()
+    )
+    return float((_errors(prediction.centre, truth).abs() <= half_widths).double().mean())
 
 
 def psnr(image: Tensor, truth: Any, peak: float | None = None) -> float:

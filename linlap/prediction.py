@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from linlap.likelihoods import Likelihood, familiarity
+from linlap.likelihoods import Likelihood, familiarity, student
 from linlap.likelihoods.base import TargetDistribution
 from linlap.likelihoods.decisions import HeldOut, check_rate
 from linlap.rule import Rule
-from linlap.runtime import seeding
+from linlap.runtime import seeding, transforms
 
 N_DRAWS = 1024
 _FEW_DRAWS = 32  # where each costs about as much as a forward pass
 _MOST_SAMPLES = 4096  # that are recombined. The table grows as their square, and more add little.
-_BY_EXAMPLE = ("mean", "deviations", "known_variance", "gap", "features")
+_BY_EXAMPLE = ("mean", "deviations", "known_variance", "gap", "features", "shift")
 CHUNK = 2**20  # numbers in the draws that exist at one time
 
 
@@ -45,7 +46,10 @@ def _table(
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """The outputs are `mean` plus a zero-mean Gaussian, of which `deviations` holds K draws.
+    """The distribution of the outputs and the targets at some inputs.
+
+    `mean` is the network's output, and `deviations` holds K draws from the Laplace posterior of the
+    change in it. The predictive rule makes everything else from those.
 
     Everything here is differentiable in the inputs. Quantities without a closed form are averages
     over seeded recombinations of the K draws, which are the same functions in every call.
@@ -58,12 +62,13 @@ class Prediction:
     # Where a model can compute the variance, so that it need not be estimated from the draws.
     known_variance: Tensor | None = None
     rule: Rule = field(default_factory=Rule)  # what the targets' distribution averages over
-    gap: Tensor | None = None  # the linear model's outputs less `mean`
+    gap: Tensor | None = None  # the linear model's outputs less `mean` and `shift`
     # The held-out examples' conformal scores, if `calibrate` found them for this very posterior.
     held_out_scores: Tensor | None = None
     n_draws: int = N_DRAWS
     decision_scores: Mapping[str, Tensor] = field(default_factory=dict)  # their other scores
     features: Tensor | None = None  # (examples, features), where `unfamiliar` uses them
+    shift: Tensor | None = None  # what updates have taught beyond `mean`
 
     def __repr__(self) -> str:
         return f"Prediction({len(self.deviations)} samples of shape {tuple(self.mean.shape)})"
@@ -101,6 +106,22 @@ class Prediction:
             lambda name, _: torch.cat([getattr(p, name) for p in parts], int(name == "deviations"))
         )
 
+    @staticmethod
+    def transformed(predict: Callable[..., "Prediction"], *inputs: Tensor) -> "Prediction":
+        """Return predict(*inputs) for tensors that a transform of torch.func has wrapped."""
+        templates: list[Prediction] = []
+
+        def examples_first(name: str, values: Tensor) -> Tensor:
+            return values.transpose(0, 1) if name == "deviations" else values
+
+        def run(*plain: Tensor) -> list[Tensor]:
+            found = predict(*plain)._mapped(examples_first)
+            templates.append(found)
+            return [x for name in _BY_EXAMPLE if (x := getattr(found, name)) is not None]
+
+        flat = iter(transforms.by_example(run, *inputs))
+        return templates.pop()._mapped(lambda name, _: examples_first(name, next(flat)))
+
     def adjusted(self, temperature: float = 1.0, spread: float = 1.0) -> "Prediction":
         """Return this prediction with its temperature and its deviations multiplied by these."""
         return replace(
@@ -127,23 +148,51 @@ class Prediction:
 
     @property
     def samples(self) -> Tensor:
-        """The outputs of each posterior sample, (K, *mean.shape)."""
-        return self.mean + self.deviations
+        """Draws of the outputs without the noise, (K, *mean.shape). Each is one function.
+
+        For real targets they have the distribution that `interval` adds the noise to. A
+        classifier's are `mean + deviations`.
+        """
+        if self.likelihood.classifies:
+            return self.mean + self.deviations
+        deviations = self.predictive_deviations
+        scales = student.scales(len(deviations), self.dof, deviations)
+        return self.centre + scales.view(-1, *[1] * self.mean.ndim) * deviations
+
+    @property
+    def centre(self) -> Tensor:
+        """The middle of the outputs' distribution: `mean`, as `update` and `calibrate` move it."""
+        return self.mean + self._offset()
+
+    def _offset(self) -> Tensor:
+        blended = torch.zeros_like(self.mean) if self.gap is None else self.rule.blend * self.gap
+        return blended if self.shift is None else blended + self.shift
+
+    @property
+    def dof(self) -> float | None:
+        """The degrees of freedom of a regression's Student's t, or None if it is normal."""
+        return self.rule.dof
 
     @property
     def variance(self) -> Tensor:
-        """The variance of the outputs: the model's uncertainty, without noise."""
+        """The Laplace posterior's variance of the outputs, which is that of `deviations`."""
         if self.known_variance is not None:
             return self.known_variance
         return self.deviations.square().mean(0)
 
     @property
     def predictive_variance(self) -> Tensor:
-        """The variance of the outputs that the targets' distribution averages over."""
-        deviations = self._ruled()
-        return self.variance if deviations is self.deviations else deviations.square().mean(0)
+        """The model's uncertainty under the predictive rule: a regression's `samples` have it."""
+        rule = self.rule
+        if rule.dof is not None:  # in closed form, which `calibrate` can afford many trials of
+            disagreement = 0 if self.gap is None else rule.disagreement * self.gap.square()
+            return rule.width**2 * self.variance + disagreement
+        ruled = self.predictive_deviations
+        return self.variance if ruled is self.deviations else ruled.square().mean(0)
 
-    def _ruled(self) -> Tensor:
+    @property
+    def predictive_deviations(self) -> Tensor:
+        """K normal draws around `centre` with that variance."""
         return self.rule.deviations(self.mean, self.gap, self.deviations, self.likelihood)
 
     @property
@@ -198,16 +247,30 @@ class Prediction:
         """
         aligned, table = self.likelihood.align(self.mean, as_targets(targets)), []
         for rows, part in self.parts():
-            chunks = (
-                self.likelihood.log_prob(d, aligned[rows], part.temperature) for d in part.draws()
-            )
+            pairs = zip(part.draws(), part._temperatures(aligned.ndim), strict=False)
+            chunks = (self.likelihood.log_prob(d, aligned[rows], t) for d, t in pairs)
             table.append(torch.cat([c.reshape(len(c), len(part), -1).sum(2) for c in chunks]).T)
         return torch.cat(table)
 
-    def interval(self, level: float = 0.9, conformal: bool = False) -> tuple[Tensor, Tensor]:
+    def _temperatures(self, ndim: int) -> Iterable[Any]:
+        """Return one for each chunk of draws. The scale that makes a t is also the noise's."""
+        if self.dof is None:
+            return repeat(self.temperature)
+        sizes = list(map(len, self.tables()))
+        squares = student.scales(sum(sizes), self.dof, self.mean).square()
+        return (self.temperature * squares).view(-1, *[1] * ndim).split(sizes)
+
+    def interval(
+        self, level: float = 0.9, conformal: bool = False, *, simultaneous: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Return the central interval of the targets, noise included, or of class probabilities.
 
-        After `calibrate`, a `conformal` one holds a new target with probability at least `level`.
+        Args:
+            level: The probability with which it holds the target.
+            conformal: Whether to take its width from `calibrate`'s held-out examples. It then holds
+                a new target with probability at least `level`, whatever the model.
+            simultaneous: Whether it is to hold all of an example's targets at once, such as a whole
+                curve, and not each on its own.
 
         >>> x, model = torch.randn(90, 1), nn.Linear(1, 1)
         >>> y = model(x).detach() + torch.randn(90, 1)
@@ -217,9 +280,12 @@ class Prediction:
         [torch.Size([2, 1]), torch.Size([2, 1])]
         """
         check_level(level)
+        targets = self.distribution
         if conformal:
-            return self.distribution.conformal_interval(self.held_out.conformal(level))
-        return self.distribution.interval(level)
+            return targets.conformal_interval(self.held_out.conformal(level, simultaneous))
+        if simultaneous:
+            return targets.band(level, self.decision_scores.get("bands"))
+        return targets.interval(level)
 
     def sets(self, level: float = 0.9, by_class: bool = False) -> Tensor:
         """Return which classes are in each conformal set, shaped like `probs`.
@@ -315,8 +381,8 @@ class Prediction:
         """Return what `table` combines into the draws, (terms, *mean.shape)."""
         if self.deviations.shape[0] == 1:  # only `plain` has a single sample
             return self.mean[None]
-        shift = torch.zeros_like(self.mean) if self.gap is None else self.rule.blend * self.gap
-        return torch.cat([self._ruled()[:_MOST_SAMPLES], shift[None], self.mean[None]])
+        deviations = self.predictive_deviations[:_MOST_SAMPLES]
+        return torch.cat([deviations, self._offset()[None], self.mean[None]])
 
     def table(self) -> Tensor:
         """Return the coefficients of `basis` in each draw, (draws, terms)."""
@@ -324,9 +390,12 @@ class Prediction:
         if len(like) == 1:
             return like.new_ones(1, 1)
         draws = _FEW_DRAWS if self.likelihood.is_large else self.n_draws
-        return _table(
-            min(len(like), _MOST_SAMPLES), draws, self.rule.plain, like.dtype, like.device
-        )
+        sizes = min(len(like), _MOST_SAMPLES), draws, self.rule.plain
+        table = transforms.constant(partial(_table, *sizes, like.dtype, like.device))
+        if self.dof is None:
+            return table
+        scales = student.scales(len(table), self.dof, table)[:, None]
+        return torch.cat([scales * table[:, :-2], table[:, -2:]], dim=1)
 
 
 def as_targets(targets: Any) -> Tensor:

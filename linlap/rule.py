@@ -5,6 +5,8 @@ the likelihood is averaged over
 
     f                                              in the share `plain` of the draws,
     f + blend (h - f) + s(x) d + r(x) e            in the others.
+
+For real targets, one random scale may multiply d, e and the noise, which makes them Student's t.
 """
 
 import math
@@ -13,8 +15,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from linlap.likelihoods import Likelihood
+from linlap.likelihoods import Likelihood, student
 
+# Of the t. With fewer its variance says little about it, and with more it is as good as normal.
+LEAST_DOF, MOST_DOF = 3.0, 1e4
 _PRIME, _MULTIPLIER = 2**31 - 1, 48271  # of Lehmer's generator
 _TINY = 1e-12  # a variance that is never so small that its root has no gradient
 
@@ -29,6 +33,7 @@ class Rule:
     plain: float = 0.0
     disagreement: float = 0.0  # r^2, over the variance of h - f
     ceiling: float | None = None  # on the variance of a logarithm, such as a rate's
+    dof: float | None = None  # the degrees of freedom of that t, where None is a normal
 
     def spread(self, factor: float) -> "Rule":
         """Return the rule that does to deviations `factor` times as large what this does."""
@@ -59,7 +64,12 @@ class Rule:
             found = found * (self.ceiling / variance.clamp(min=self.ceiling)).sqrt()
         if gap is None or not self.disagreement:
             return found
-        noise = _noise(outputs + self.blend * gap, gap, len(samples), likelihood)
+        if likelihood.classifies:
+            noise = _logit_noise(outputs + self.blend * gap, gap, len(samples), likelihood)
+        elif self.dof is None:
+            noise = -_signs(len(samples), 1, gap)[0].view(-1, *[1] * gap.ndim) * gap
+        else:
+            noise = student.normal_scores(len(samples), gap).view(-1, *[1] * gap.ndim) * gap
         return found + math.sqrt(self.disagreement) * noise
 
 
@@ -69,14 +79,12 @@ def logit_variance(deviations: Tensor, likelihood: Likelihood) -> Tensor:
     return (classes - classes.mean(-1, keepdim=True)).square().mean(0).mean(-1, keepdim=True)
 
 
-def _noise(centre: Tensor, gap: Tensor, count: int, likelihood: Likelihood) -> Tensor:
+def _logit_noise(centre: Tensor, gap: Tensor, count: int, likelihood: Likelihood) -> Tensor:
     """Return draws as large as `gap`, (count, *gap.shape), which similar inputs share.
 
-    For classes they come from a random sparse layer on the standardised logits, so that two inputs'
-    draws are as correlated as their logits are.
+    They come from a random sparse layer on the standardised logits, so that two inputs' draws are
+    as correlated as their logits are.
     """
-    if not likelihood.classifies:
-        return -_signs(count, 1, gap)[0].view(-1, *[1] * gap.ndim) * gap
     logits = likelihood.to_classes(centre)
     classes = logits.shape[-1]
     centred = logits - logits.mean(-1, keepdim=True)

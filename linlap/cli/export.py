@@ -54,6 +54,9 @@ def export(
     limit: Annotated[int, option("Compress on no more of them than this.", min=1)] = INPUTS,
     level: Annotated[float | None, option("Of the conformal outputs; 0.9 if left out.")] = None,
     by_class: ByClass = False,
+    simultaneous: Annotated[
+        bool, option("Have the conformal intervals hold all outputs at once.", "--simultaneous")
+    ] = False,
     error: Error = None,
     false_alarms: FalseAlarms = None,
     device: Device = "cpu",
@@ -91,7 +94,11 @@ def export(
                     stacklevel=1,
                 )
     module = loaded.module(inputs).deciding(
-        level=level, by_class=by_class, error=error, false_alarms=false_alarms
+        level=level,
+        by_class=by_class,
+        error=error,
+        false_alarms=false_alarms,
+        simultaneous=simultaneous,
     )
     if module.obstacle:
         raise ValueError(f"{posterior} cannot be exported. {module.obstacle}")

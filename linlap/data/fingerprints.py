@@ -1,6 +1,7 @@
 """A hash of each example, from which data is recognised in any order and batching."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
@@ -9,26 +10,45 @@ from torch import Tensor
 from linlap.network.inputs import Inputs, Joined, tensors
 
 
-def hash_examples(inputs: Inputs, targets: Tensor, weight: Tensor | None) -> Tensor:
-    """Return an int64 for each example. It guards against mistakes, and not against forgery.
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """What a posterior keeps of its training data, to recognise it. No input can be read back."""
 
-    Values count as float32. Trailing zeros, masked tokens and labels of -100 add nothing, as
-    padding depends on the batch.
+    hashes: Tensor  # (examples, 2) in int32: of each input, and of it with its target
+    n_targets: float  # the real numbers that were observed
+
+    def occurrences(self, hashes: Tensor, with_targets: bool = False) -> Tensor:
+        """Return how often the training data has each of these."""
+        known, hashes = self.hashes[:, int(with_targets)].sort().values, hashes.int()
+        return torch.searchsorted(known, hashes, right=True) - torch.searchsorted(known, hashes)
+
+
+def hash_examples(inputs: Inputs, targets: Tensor, weight: Tensor | None) -> dict[str, Tensor]:
+    """Return int64s by example: of its "inputs", of the "pair" with its target, and of all "data".
+
+    They guard against mistakes, and not against forgery. Values count as float32. Trailing zeros,
+    masked tokens and labels of -100 add nothing, as padding depends on the batch.
     """
-    targets = targets.float().masked_fill(targets == -100, 0)
-    total = _hash_rows(targets) + (0 if weight is None else 3 * _hash_rows(weight - 1))
+    labels = _hash_rows(targets.float().masked_fill(targets == -100, 0))
+    total = labels + (0 if weight is None else 3 * _hash_rows(weight - 1))
     if isinstance(inputs, Joined):
         # Indices depend on the batch, and rows cannot be traced to their examples.
         values = [x for x in tensors(inputs) if x.is_floating_point() and x.ndim and len(x)]
         total = _scramble(total)
         total[0] += (0 in inputs.picks) * sum(_hash_rows(x).sum() for x in values)
-        return total
+        return {"data": total, "inputs": total[:0], "pair": total[:0]}
+    own = hash_inputs(inputs)
+    return {"data": _scramble(total + own), "inputs": own, "pair": labels + own}
+
+
+def hash_inputs(inputs: Inputs) -> Tensor:
+    total = torch.zeros((), dtype=torch.int64, device="cpu")
     mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
     for part in tensors(inputs):
         if isinstance(mask, Tensor) and mask.shape == part.shape:
             part = part * mask
         total = total + 5 * _hash_rows(part)
-    return _scramble(total)
+    return total
 
 
 def hash_zeros(examples: Tensor, targets: Tensor) -> Tensor:

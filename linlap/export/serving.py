@@ -104,6 +104,7 @@ class PosteriorModule(nn.Module):
         by_class: bool = False,
         error: float | None = None,
         false_alarms: float | None = None,
+        simultaneous: bool = False,
     ) -> "PosteriorModule":
         """Set the guarantees of a calibrated posterior's decisions, and return self.
 
@@ -116,8 +117,9 @@ class PosteriorModule(nn.Module):
             by_class: As for `Prediction.sets`.
             error: As for `Prediction.accepted`; 0.05 by default.
             false_alarms: As for `Prediction.unfamiliar`; 0.05 by default.
+            simultaneous: As for `Prediction.interval`.
         """
-        wishes = Wishes(level, by_class, error, false_alarms)
+        wishes = Wishes(level, by_class, error, false_alarms, simultaneous)
         limits = self._held_out.thresholds(self._served.likelihood, wishes)
         self.thresholds = nn.Module()
         for name, limit in limits.items():
@@ -207,6 +209,8 @@ class PosteriorModule(nn.Module):
         # The last first, since its pass over the draws serves the others too.
         found = dict(reversed([(name, getattr(targets, name)) for name in reversed(names)]))
         found |= decide(targets, dict(self.thresholds.named_buffers()))
+        if not classifies and (prediction.shift is not None or prediction.rule.blend):
+            found["centre"] = prediction.centre
         return {"mean": prediction.mean, "variance": prediction.variance, **found}
 
     def _settings(self) -> AbstractContextManager[Any]:

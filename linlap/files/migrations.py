@@ -59,9 +59,9 @@ def _posterior_3_to_4(record: Record) -> Record:
 
 
 def _posterior_4_to_5(record: Record) -> Record:
-    """Version 4 kept no baseline to soften from, and measured no distance in the features."""
+    """Version 4 kept no baseline to soften from, no layer of features and no examples' hashes."""
     fitted = record["fitted rule"] | {"temperature": 1.0, "baseline": None, "estimated": False}
-    return record | {"unused": [], "fitted rule": fitted, "feature layer": None}
+    return record | {"unused": [], "fitted rule": fitted, "feature layer": None, "seen": None}
 
 
 def _process_1_to_2(record: Record) -> Record:

@@ -1,4 +1,4 @@
-"""Hyper-parameters by the marginal likelihood: exact for few points, and Vecchia's for many."""
+"""Hyper-parameters by the evidence: exact for few points, and Vecchia's for many."""
 
 import math
 import warnings
@@ -36,6 +36,12 @@ _FIRST_NOISE = 0.3  # of the targets' size, which leaves most of them for the ke
 _SHRINKAGES = (0, 2, 4)
 _SETTLED = 0.01  # nats, over all the terms
 _RANGE = math.log(1e4)  # how far a hyper-parameter may go, either way, from its first guess
+# Of the columns' log length-scales around their mean. Left free, those of a small, wide table fit
+# the noise. The tails let the few columns that matter stand out.
+_LENGTH_SPREAD, _LENGTH_DOF = 0.3, 3
+_TALL = 15  # points for each column, from which that prior fades out
+_AT_BOUND = 0.5  # in a logarithm: the search slows down before it gets there
+_NEGLIGIBLE_NOISE = 1e-3  # of the targets' deviation, so that its bound does no harm
 _FEWEST_FOR_UNITS = 3  # points; fewer, less their average, cannot tell a unit from chance
 # Of the standardised outputs' mean misfit, added to each. Without it an output free of noise has
 # the others interpolated. With it, none counts as more than some 30 times quieter than the rest.
@@ -51,6 +57,9 @@ class Learnt:
     settled: bool = True
     units: Tensor | None = None  # each output's noise, in multiples of `noise_std`
     scales: Tensor | None = None  # each output's prior deviation, in multiples of the kernel's
+    is_quietest: bool = (
+        False  # whether the last hyper-parameter, any noise, ended at its lower bound
+    )
 
 
 def learn(
@@ -87,7 +96,18 @@ def learn(
             ConvergenceWarning,
             stacklevel=3,
         )
-    return learnt if noise_std is None else replace(learnt, noise_std=noise_std)
+    if noise_std is not None:
+        return replace(learnt, noise_std=noise_std)
+    noise = learnt.noise_std * (y.new_ones(()) if learnt.units is None else learnt.units)
+    spread = y.std(0, correction=0)
+    if learnt.is_quietest and ((noise > _NEGLIGIBLE_NOISE * spread) & (spread > 0)).any():
+        warnings.warn(
+            f"The noise stopped at its lower bound, {float(noise.max()):.2g}, so the intervals are "
+            "too wide and the mean too smooth. The targets lie far from the prior mean for how "
+            "little they vary. Pass prior_mean='average', or centre them.",
+            stacklevel=3,
+        )
+    return learnt
 
 
 @dataclass(frozen=True)
@@ -155,7 +175,9 @@ class _Search:
     def _learnt(self, guesses: list[Tensor], result: OptimizeResult) -> Learnt:
         filled, std = self._model(guesses, torch.from_numpy(result.x))
         level = float(std) if self.noise_std is None else self.noise_std
-        return Learnt(filled, level, result.nit < _MAX_STEPS)
+        return Learnt(
+            filled, level, result.nit < _MAX_STEPS, is_quietest=result.x[-1] < _AT_BOUND - _RANGE
+        )
 
     def _loss(self, nearness: Kernel, exact_up_to: int, terms: int) -> Loss:
         if len(self.x) > exact_up_to:
@@ -194,7 +216,7 @@ class _Search:
         """If `profiled`, the loss is taken with each output in its best unit."""
         count = len(y)
 
-        def evaluate(point: np.ndarray, loss: Loss) -> tuple[float, np.ndarray]:
+        def evaluate(point: np.ndarray, loss: Loss, free: bool) -> tuple[float, np.ndarray]:
             logs = torch.tensor(point, requires_grad=True, device="cpu")
             sums = logs.new_zeros(1 + len(logs))  # the loss, and its gradient
             targets, offset = y, -math.log(self.size)
@@ -209,25 +231,45 @@ class _Search:
                 for part, _ in loss(filled, std, targets):
                     gradient = torch.autograd.grad(part, logs, retain_graph=True)[0]
                     sums += torch.cat([part.detach().cpu()[None], gradient])
+                surprise = _surprise(guesses, logs, count) * (not free) / y.numel()
+                (slope,) = torch.autograd.grad(surprise, logs)
             self.bar.update()
-            return float(self.group.total(sums)[0]) + offset, sums[1:].numpy()
+            value = float(self.group.total(sums)[0] + surprise.detach()) + offset
+            return value, (sums[1:] + slope).numpy()
 
-        def descend(point: np.ndarray, steps: int, exact_up_to: int, terms: int) -> OptimizeResult:
+        def descend(
+            point: np.ndarray, steps: int, exact_up_to: int, terms: int, free: bool = False
+        ) -> OptimizeResult:
             loss = self._loss(self._model(guesses, torch.from_numpy(point))[0], exact_up_to, terms)
             options = {"maxiter": steps, "ftol": _SETTLED / min(count, terms), "maxcor": 30}
             bounds = [(-_RANGE, _RANGE)] * len(point)
             return minimize(
-                evaluate, point, (loss,), "L-BFGS-B", True, bounds=bounds, options=options
+                evaluate, point, (loss, free), "L-BFGS-B", True, bounds=bounds, options=options
             )
 
         lengths = np.repeat([float(g.ndim) for g in guesses], [g.numel() for g in guesses])
         shrinkages = _SHRINKAGES if lengths.any() else (0,)
-        trials = [descend(-shrink * lengths, _TRIAL_STEPS, _TRIAL, _TRIAL) for shrink in shrinkages]
-        result = min(trials, key=lambda trial: trial.fun)
+
+        def best(starts: list[np.ndarray], free: bool) -> OptimizeResult:
+            trials = (descend(start, _TRIAL_STEPS, _TRIAL, _TRIAL, free) for start in starts)
+            return min(trials, key=lambda trial: trial.fun)
+
+        # Free of the prior at first, which would keep a few columns from standing out.
+        result = best([-shrink * lengths for shrink in shrinkages], free=True)
+        if lengths.sum() > 1 and count <= EXACT_UP_TO:
+            result = best([result.x, 0 * lengths], free=False)
         # Which neighbours are nearest depends on the length-scales, so choose them twice more.
         for steps in (_ROUGH_STEPS, _MAX_STEPS)[count <= EXACT_UP_TO :]:
             result = descend(result.x, steps, EXACT_UP_TO, _TERMS)
         return result
+
+
+def _surprise(guesses: list[Tensor], logs: Tensor, count: int) -> Tensor:
+    """Return minus the log prior: a Student's t that ties each kernel's length-scales together."""
+    parts = logs.split([guess.numel() for guess in guesses])
+    offsets = torch.cat([part - part.mean() for part in parts]) / _LENGTH_SPREAD
+    say = 1 / (1 + (count / (_TALL * max(map(len, parts)))) ** 2)
+    return say * (_LENGTH_DOF + 1) / 2 * (offsets.square() / _LENGTH_DOF).log1p().sum()
 
 
 def _with_noise(covariances: Tensor, noise_std: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from linlap.kernels.tiling import tiled
 from linlap.likelihoods import Gaussian
 from linlap.metrics import Score
 from linlap.prediction import Prediction
-from linlap.runtime import processes, seeding
+from linlap.runtime import processes, seeding, transforms
 from linlap.solvers.interface import Record
 from linlap.solvers.preconditioning import noisy_factor
 from linlap.solvers.resources import Limits, Resources
@@ -153,6 +153,8 @@ class Posterior:
         >>> [round(value, 2) for value in posterior.predict([0.0, 9.0]).variance.tolist()]
         [0.01, 1.0]
         """
+        if isinstance(x, Tensor) and transforms.is_transformed(x):
+            return Prediction.transformed(self.predict, x)
         x = self._points(x)
         numbers = len(x) * self.n_samples * len(self._means)
         inputs.check_room(
@@ -169,6 +171,8 @@ class Posterior:
 
     def mean(self, x: Any) -> Tensor:
         """Return `predict(x).mean`, without the work of the samples and the variances."""
+        if isinstance(x, Tensor) and transforms.is_transformed(x):
+            return transforms.by_example(lambda plain: [self.mean(plain)], x)[0]
         x = self._points(x)
         with torch.autocast(self._x.device.type, enabled=False):
             means = sparse_cross(self.kernel, self._means, self._x, x.to(self._x)).T

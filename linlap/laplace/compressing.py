@@ -1,5 +1,6 @@
 """A compressed posterior, from the full one's predictions at some of the user's inputs."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
@@ -12,10 +13,13 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from tqdm.auto import tqdm
 
 from linlap.data.batches import split_batch
+from linlap.data.fingerprints import hash_inputs
 from linlap.data.pools import read_pool
 from linlap.data.sources import chosen_indices, reads_by_index
 from linlap.export import compression
+from linlap.laplace.files import FitRecord
 from linlap.laplace.sampled import SampledNetwork
+from linlap.likelihoods.targets import along
 from linlap.network.inputs import Inputs, count, joined, take, tensors
 from linlap.network.modes import isolated
 from linlap.prediction import Prediction
@@ -25,6 +29,9 @@ INPUTS = 1024  # that are used: many times the features of a small network's las
 _FEWEST_INPUTS = 32  # below which no variance can be matched to better than a quarter
 _NUMBERS = 2**24  # in their deviations, of which a few copies are held in float64
 _BATCH = 64
+_LEAST_FREEDOM = (
+    1e-3  # of the targets less gamma, which is all rounding where they are interpolated
+)
 # A ResNet's ReLUs leave 1 to 2% in a finite difference, and 64 samples leave 9% in a deviation.
 _DIFFERENCE_ERROR = 0.03
 
@@ -41,7 +48,9 @@ def check_sizes(directions: int, n_samples: int, n_inputs: int) -> None:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def compress(full: SampledNetwork, data: Any, directions: int, progress: bool) -> SampledNetwork:
+def compress(
+    full: SampledNetwork, fit: FitRecord, data: Any, directions: int, progress: bool
+) -> SampledNetwork:
     network, n_samples = full.network, full.n_samples
     check_sizes(directions, n_samples, INPUTS)
     if full.likelihood.is_large or network.takes_joined:
@@ -63,7 +72,7 @@ def compress(full: SampledNetwork, data: Any, directions: int, progress: bool) -
         for batch in tqdm(chosen, "compressing", disable=not progress, delay=1):
             inputs = network.prepare(batch, detach=True)
             features.append(compression.with_features(network, layer, inputs)[1].flatten(0, -2))
-            found.append(full.linearise(inputs))
+            found.append(_as_if_new(full.linearise(inputs), batch, fit))
         has_bias = network.module.get_submodule(layer).bias is not None
         stand_ins = compression.compress(
             layer, torch.cat(features), has_bias, Prediction.joined(found), int(directions)
@@ -84,6 +93,23 @@ def compress(full: SampledNetwork, data: Any, directions: int, progress: bool) -
     with isolated(network.device):
         smooth = _bears_differences(light, network.prepare(chosen[0], detach=True))
     return replace(light, compression=replace(stand_ins, smooth=smooth))
+
+
+def _as_if_new(found: Prediction, inputs: Inputs, fit: FitRecord) -> Prediction:
+    """Widen the samples at training inputs, where their own targets have pinned them down.
+
+    Leaving an example out divides its variance by one less its leverage, and the mean leverage is
+    gamma over the number of targets. An input that repeats in training will occur again.
+    """
+    if fit.seen is None or found.likelihood.classifies:
+        return found
+    last, targets = fit.history[-1], fit.seen.n_targets
+    freedom = max(
+        targets - last.effective_dimension, last.effective_dimension_error, _LEAST_FREEDOM
+    )
+    pinned = fit.seen.occurrences(hash_inputs(inputs)) == 1
+    factors = torch.where(pinned, math.sqrt(targets / freedom), 1.0).to(found.mean)
+    return replace(found, deviations=found.deviations * along(factors, -found.mean.ndim))
 
 
 def _batches(full: SampledNetwork, data: Any) -> Iterator[Inputs]:

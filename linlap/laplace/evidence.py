@@ -104,6 +104,8 @@ class Secant:
         if not self.last:
             return (self.gain * gap).clamp(-_LONGEST_STEP, _LONGEST_STEP)
         step, before, error = self.last
+        if not weights.any():  # no slope can be had, and an old one may overshoot for ever
+            self.gain = 1.0
         # A step that was shorter than the solves' error says too little about the slope, unless it
         # went past the fixed point. That lies between the two rounds then.
         length = float(weights @ step.square())

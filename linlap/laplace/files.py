@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from linlap.calibration import Calibration
+from linlap.data.fingerprints import Seen
 from linlap.data.frames import Layout
 from linlap.export.compression import Compression
 from linlap.files import migrations
@@ -35,6 +36,7 @@ class FitRecord:
     provenance: Provenance
     row_weights: Tensor | None  # of the training data
     build: dict[str, bool] = field(default_factory=dict)  # options of the commands' `load_network`
+    seen: Seen | None = None  # where the fit's release kept it
 
 
 def write(path: str | Path, sampled: SampledNetwork, fit: FitRecord, notes: dict[str, Any]) -> None:
@@ -61,6 +63,7 @@ def write(path: str | Path, sampled: SampledNetwork, fit: FitRecord, notes: dict
         "provenance": asdict(fit.provenance),
         "row weights": fit.row_weights,
         "build": fit.build,
+        "seen": fit.seen and vars(fit.seen),
     }
     named = {"samples": sampled.samples}
     if fit.prior_std is not None:
@@ -90,13 +93,11 @@ def read(
     network.select(record["weights"], signature.check(network, record["signature"], path))
     state, tuned = record["fitted rule"], record["calibration"]
     samples = record["samples"].to(network.device, network.dtype)
-    held = record.get("prior_std"), state["mode"], state["learnt"], record.get("compression")
-    prior_std, mode, learnt, compression = map_tensors(lambda x: x.to(samples), held)
+    held = record.get("prior_std"), state, record.get("compression")
+    prior_std, state, compression = map_tensors(lambda x: x.to(samples), held)
     rule, baseline, layer = Rule(**state["rule"]), state["baseline"], record["feature layer"]
     baseline = baseline and Baseline(**baseline | {"rule": Rule(**baseline["rule"])})
-    fitted = FittedRule(
-        **state | {"rule": rule, "mode": mode, "learnt": learnt, "baseline": baseline}
-    )
+    fitted = FittedRule(**state | {"rule": rule, "baseline": baseline})
     sampled = SampledNetwork(
         network,
         likelihood,
@@ -110,7 +111,8 @@ def read(
         layer and FeatureLayer(**layer),
     )
     history, how = list(map(read_round, record["history"])), Provenance(**record["provenance"])
+    seen = record["seen"] and Seen(**record["seen"])
     fit = FitRecord(
-        prior_std, history, record["converged"], how, record["row weights"], record["build"]
+        prior_std, history, record["converged"], how, record["row weights"], record["build"], seen
     )
     return sampled, fit, record["notes"]

@@ -13,7 +13,7 @@ from linlap.likelihoods import Likelihood
 from linlap.network.autograd import refusal
 from linlap.network.inputs import Inputs
 from linlap.prediction import Prediction
-from linlap.rule import Rule, logit_variance
+from linlap.rule import MOST_DOF, Rule, logit_variance
 from linlap.runtime import seeding
 from linlap.softening import Baseline
 
@@ -26,7 +26,10 @@ _NUMBERS, _AT_ONCE = 2**28, 2**24  # in the outputs for those, in all and at one
 _BEARABLE_RISE, _BEARABLE_SHARE = 0.03, 0.25
 _SAY = 0.3  # of the linear model in the mean logits. At a half, calibrated networks begin to lose.
 _FEW_LABELS = 10  # of the rarest class, at which that say is halved
-_MIXTURE = 0.5  # an even mixture of f and h has this share of (h - f)^2 as its variance about f
+# A regression's features were learnt from the very data that the posterior counts as evidence, so
+# its errors are larger than Laplace's, and have heavier tails. These did best on 48 small networks:
+# the factors of the noise's variance and of the model's, and the degrees of freedom.
+_NOISE_FACTOR, _MODEL_FACTOR, _DOF = 1.2, 1.5, 6.0
 # The mean of a log-normal rate or variance grows exponentially with the variance of its logarithm,
 # far past anything that the data allows. At this one it is 1.65 times the network's.
 _CEILING = 1.0
@@ -43,20 +46,31 @@ class FittedRule:
     temperature: float = 1.0
     baseline: Baseline | None = None  # from which a classifier's rule is softened
     estimated: bool = False  # whether midpoints have shown the error on new inputs
+    shift: Tensor | None = None  # of the weights, by which updates have moved a regression's centre
+
+    @property
+    def extra_vectors(self) -> int:
+        return self.consults + (self.shift is not None)
 
     def vectors(self, samples: Tensor) -> Tensor:
-        """Return the samples, and after them the vector for h if predictions need its product."""
-        if self.mode is None or not self.consults:
-            return samples
-        return torch.cat([samples, (self.mode - (0 if self.learnt is None else self.learnt))[None]])
+        """Return the samples, then any shift, and then the vector for h if predictions need it."""
+        extra = [] if self.shift is None else [self.shift[None]]
+        if self.mode is not None and self.consults:
+            extra.append((self.mode - (0 if self.learnt is None else self.learnt))[None])
+        return torch.cat([samples, *extra]) if extra else samples
 
     def prediction(self, outputs: Tensor, products: Tensor, likelihood: Likelihood) -> Prediction:
         """Return the default prediction, from f and J `vectors`."""
-        gap = None
+        gap = shift = None
         if self.consults:
             gap = products[-1] - outputs if self.learnt is None else products[-1]
             products = products[:-1]
-        return Prediction(outputs, products, likelihood, self.temperature, rule=self.rule, gap=gap)
+        if self.shift is not None:
+            products, shift = products[:-1], likelihood.shift_from(products[-1])
+            gap = None if gap is None else gap - shift
+        return Prediction(
+            outputs, products, likelihood, self.temperature, rule=self.rule, gap=gap, shift=shift
+        )
 
 
 def baseline_of(data: TrainingSet, rule: Rule) -> Baseline | None:
@@ -76,12 +90,24 @@ def choose(data: TrainingSet, samples: Tensor, mode: Tensor | None, seed: int) -
         say = consults * _SAY * data.totals.rarest_class / (data.totals.rarest_class + _FEW_LABELS)
         rule = Rule(say, reach=reach).widened(width)
     elif likelihood.has_noise:
-        consults &= not data.has_operator
-        rule = Rule(disagreement=_MIXTURE * consults)
+        return _for_regression(data, mode, consults)
     else:
         rule, consults = Rule(ceiling=_CEILING), False
     fitted = FittedRule(rule, mode, data.learnt, consults, baseline=baseline_of(data, rule))
     return _softened(fitted, data, samples[:_SAMPLES], seed)
+
+
+def _for_regression(data: TrainingSet, mode: Tensor | None, consults: bool) -> FittedRule:
+    if data.has_operator:
+        return FittedRule(Rule(), mode, data.learnt)
+    network, rule = data.jacobian.network, Rule(disagreement=_MODEL_FACTOR * consults)
+    others = sum(
+        x.numel() for name, x in network.module.named_parameters() if name not in data.last
+    )
+    if others <= data.jacobian.output_shape.numel():  # only biases, so Laplace's posterior is exact
+        return FittedRule(replace(rule, dof=MOST_DOF), mode, data.learnt, consults)
+    rule = replace(rule, width=_MODEL_FACTOR**0.5, dof=_DOF)
+    return FittedRule(rule, mode, data.learnt, consults, _NOISE_FACTOR)
 
 
 def products(data: TrainingSet, n_samples: int) -> int:

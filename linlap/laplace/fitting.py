@@ -159,6 +159,7 @@ def fit(
             batch_size=file.job.get("batch size"),
             progress=progress,
             model=model,
+            finds_channels="channel_axis" in file.job.get("likelihood", "channel_axis"),
         )
         check_precision(prior_precision, network)
         asked = (
@@ -225,7 +226,7 @@ def fit(
         samples, outcome = posing.offsets(found.answers[:n_samples], tuner.operator), found.outcome
         outcome.warn()
         history = [*tuner.history, tuner.summary(found)]
-        fitted = FittedRule(baseline=baseline_of(data, Rule()))
+        fitted, seen = FittedRule(baseline=baseline_of(data, Rule())), data.seen()
         if hyper.tune_precision and predictive == "auto":
             mode = None if data.likelihood.is_large else found.mode
             mode = None if mode is None else posing.offsets(mode, tuner.operator)
@@ -245,7 +246,9 @@ def fit(
     )
     how = replace(how, ways=data.jacobian.ways())
     weighted = data.source.row_weights
-    return Posterior(sampled, FitRecord(hyper.scale(), history, converged, how, weighted))
+    return Posterior(
+        sampled, FitRecord(hyper.scale(), history, converged, how, weighted, seen=seen)
+    )
 
 
 def _describe(data: TrainingSet, how: Provenance, asked_for: Record, model: str | None) -> Record:

@@ -161,7 +161,7 @@ def _read(data: TrainingSet, order: list[int], continuous: Sequence[bool]) -> It
         parts = list(zip(tensors(inputs), continuous, strict=True))
         shapes = tuple(x.shape[1:] for x, _ in parts)
         labels = data.likelihood.labels(aligned)[rows]
-        hashes = hash_examples([x for x, averages in parts if not averages], labels, None)
+        hashes = hash_examples([x for x, averages in parts if not averages], labels, None)["data"]
         points = [x.reshape(len(x), -1).float() for x, averages in parts if averages]
         keys: list[Hashable] = [(own, shapes) for own in hashes.tolist()]
         yield _Batch(inputs, targets[rows], keys, torch.cat(points, 1))

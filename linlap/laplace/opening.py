@@ -15,9 +15,10 @@ from linlap.laplace.origin import find_origin
 from linlap.laplace.sharing import SharedJacobian
 from linlap.laplace.survey import survey
 from linlap.laplace.training_set import Totals, TrainingSet
-from linlap.likelihoods import Likelihood
+from linlap.likelihoods import Gaussian, Likelihood
 from linlap.likelihoods.targets import numbered
 from linlap.likelihoods.tokens import for_sequences
+from linlap.network.channels import channel_axis
 from linlap.network.network import Network
 from linlap.runtime.processes import ALONE, ProcessGroup
 from linlap.solvers.interface import Record
@@ -36,17 +37,21 @@ def open_training_set(
     batch_size: int | None = None,
     progress: bool = False,
     model: nn.Module | None = None,
+    finds_channels: bool = True,
 ) -> TrainingSet:
     """Select the weights, and run every check that needs only a few examples.
 
     `row_weights` are those of an earlier fit, in place of a user's `sample_weight`. `model` is
-    the user's own, against which a first fit checks the network.
+    the user's own, against which a first fit checks the network. A fit that began without an
+    axis of channels goes on without `finds_channels`.
     """
     checks.check_no_augmentation(source)
     inputs, targets = source.peek()
     inputs = network.prepare(inputs, detach=True)
     outputs = checks.checked_outputs(network, inputs)
     network.select(weights, inputs)
+    if model is not None and finds_channels and isinstance(likelihood, Gaussian):
+        likelihood = likelihood.with_channels(outputs, channel_axis(network, inputs))
     shared, weight = weigh(likelihood, sample_weight, source.n_rows, outputs)
     likelihood, noise_by_example = shared, shared is not likelihood
     if (weight := weight if row_weights is None else row_weights) is not None:

@@ -31,7 +31,7 @@ _WATCHED_OUTPUTS, _WATCHED_INPUTS = 256, (16, 64)
 
 @dataclass(frozen=True, eq=False)
 class LinearisedOperator(Operator):
-    """`centres` has the prior's draws, and then a zero column if the mode is solved for here."""
+    """`centres` has the prior's draws, an update's shift, and the mode if it is solved for here."""
 
     data: TrainingSet
     centres: Tensor
@@ -47,6 +47,7 @@ class LinearisedOperator(Operator):
     # In an update, `centres` are samples given the batches before this one, and this their gamma.
     first_new: int = 0
     known_dimension: float = 0.0
+    shifts: bool = False  # whether a column is fitted to the network's errors on the new batches
     kept: KeptRows = field(default_factory=KeptRows)
     factoring: Factoring | None = None  # without one, the rows are written out
     _ids: dict[float, Tensor] = field(default_factory=dict)  # by threshold
@@ -84,9 +85,12 @@ class LinearisedOperator(Operator):
         weights = batch.curvature.weights
         shape = (self.n_samples, *weights.shape)
         draws = seeding.normal(shape, self.centres, *self.key, "noise", batch.index) * (weights > 0)
-        if len(self.centres) == self.n_samples:
-            return draws
-        return torch.cat([draws, batch.response() / batch.by_direction(self.noise).sqrt()])
+        columns = []
+        if self.shifts:
+            columns.append(batch.likelihood.shift_targets(batch.outputs, batch.residual()))
+        if len(self.centres) > self.n_samples + self.shifts:
+            columns.append(batch.response())
+        return torch.cat([draws, *(x / batch.by_direction(self.noise).sqrt() for x in columns)])
 
     def _threshold(self, thinning: float) -> float:
         """Return the curvature below which a row is thinned: there |g|^2 is about `thinning`.

@@ -168,7 +168,7 @@ class Posterior:
         torch.Size([64, 3, 1])
         """
         self._prior_std("compressed")
-        sampled = compress(sampled_network(self), data, directions, progress)
+        sampled = compress(sampled_network(self), self._fit, data, directions, progress)
         fit = replace(self._fit, prior_std=None, row_weights=None, history=list(self.history))
         light = Posterior(sampled, fit)
         light.notes = copy.deepcopy(self.notes)
@@ -236,23 +236,24 @@ class Posterior:
     ) -> "Posterior":
         """Condition on more data, in place, starting from the present samples, and return self.
 
-        `seen` is all the data so far, and `sample_weight` is for the new. The network, the prior
-        and the noise stay as they are. What `calibrate` found is dropped.
+        `seen` is all the data so far, and `sample_weight` is for the new. A regression's `centre`,
+        samples and intervals move to what was observed. The network and so `mean`, the prior and
+        the noise stay as they are. What `calibrate` found is dropped.
 
         >>> x, model = torch.linspace(-1, 1, 9)[:, None], nn.Linear(1, 1)
         >>> posterior = linlap.fit(model, (x, x), "regression", noise_std=0.1, progress=False)
-        >>> before = posterior.predict(x + 5).variance
         >>> _ = posterior.update((x + 5, x + 5), seen=(x, x), progress=False)
-        >>> bool((posterior.predict(x + 5).variance < before).all())
-        True
+        >>> round(float(posterior.predict(torch.tensor([[5.0]])).centre))
+        5
         """
         limits, old = Limits(max_passes, max_minutes, progress=progress), self._sampled.fitted
         with self._continuing(limits, distributed, "update") as further:
-            new = further.more_data(new_data, seen, sample_weight, old.mode, self.history[-1])
+            new = further.more_data(new_data, seen, sample_weight, old, self.history[-1])
             fitted = replace(old, mode=new.mode, baseline=baseline_of(new.data, Rule()))
             if old.rule != Rule():
                 fitted = choose(new.data, new.samples, new.mode, new.provenance.seed)
         new.outcome.warn()
+        fitted = replace(fitted, shift=new.shift)
         vectors = fitted.vectors(new.samples)
         self.temperature, self.spread = fitted.temperature, 1.0
         self._sampled = replace(self._sampled, vectors=vectors, fitted=fitted, calibration=None)
@@ -262,6 +263,7 @@ class Posterior:
             converged=self.converged and new.outcome.shortfall is None,
             provenance=new.provenance,
             row_weights=new.data.source.row_weights,
+            seen=new.data.seen(),
         )
         return self
 
@@ -300,6 +302,7 @@ class Posterior:
             warnings.warn(doubt, stacklevel=2)
         fitted = self._sampled.fitted
         rule = fitted.baseline.rule if fitted.baseline else fitted.rule
+        rule = Rule() if self.likelihood.has_noise else rule  # for which the result is exact
         return replace(found, rule=rule).to(self._sampled.network.model_device)
 
     def log_evidence(

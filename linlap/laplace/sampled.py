@@ -21,13 +21,21 @@ from linlap.laplace.sharing import SharedJacobian, open_shared
 from linlap.likelihoods import Likelihood
 from linlap.likelihoods.decisions import HeldOut
 from linlap.network.features import FeatureLayer, Recorder, find_layer
-from linlap.network.inputs import Inputs, count, map_tensors, needs_gradient, take, tensors
+from linlap.network.inputs import (
+    Inputs,
+    count,
+    map_tensors,
+    needs_gradient,
+    take,
+    tensors,
+    with_tensors,
+)
 from linlap.network.modes import isolated
 from linlap.network.network import Network
 from linlap.network.replicas import Wrappers
 from linlap.prediction import Prediction
 from linlap.rule import Rule
-from linlap.runtime import processes
+from linlap.runtime import processes, transforms
 from linlap.runtime.processes import ALONE, ProcessGroup
 
 _SLOW_FLOPS = 5e8  # in a forward pass, below which exact products take only milliseconds
@@ -51,7 +59,7 @@ class SampledNetwork:
 
     @property
     def samples(self) -> Tensor:
-        return self.vectors[: len(self.vectors) - self.fitted.consults]
+        return self.vectors[: len(self.vectors) - self.fitted.extra_vectors]
 
     @property
     def n_samples(self) -> int:
@@ -99,6 +107,12 @@ class SampledNetwork:
         self, inputs: Inputs, approximate: bool | None = None, group: ProcessGroup = ALONE
     ) -> Prediction:
         """Return the prediction before any calibration."""
+        if any(map(transforms.is_transformed, leaves := tensors(inputs))):
+            if self.network.takes_joined:
+                raise ValueError("torch.func cannot batch a graph. Use torch.autograd.grad.")
+            return Prediction.transformed(
+                lambda *plain: self.linearise(with_tensors(inputs, plain), approximate), *leaves
+            )
         detach = not torch.is_grad_enabled()
         with isolated(self.network.device):
             inputs = self.network.prepare(inputs, detach)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from linlap.data.fingerprints import hash_examples, hash_zeros
+from linlap.data.fingerprints import Seen, hash_examples, hash_zeros
 from linlap.data.sources import Pair, Source
 from linlap.files import storage
 from linlap.laplace import checks
@@ -290,8 +290,23 @@ class TrainingSet:
 
     def _hash(self, index: int, inputs: Inputs, targets: Tensor) -> None:
         found = hash_examples(inputs, targets, self.source.weight(index))
-        zeros = hash_zeros(found, targets) if self.likelihood.classifies else found
-        self._hashes[index] = {"data": found, "zeros": zeros}
+        zeros = hash_zeros(found["data"], targets) if self.likelihood.classifies else found["data"]
+        self._hashes[index] = found | {"zeros": zeros}
+
+    def _own_hashes(self, batches: int) -> dict[int, dict[str, Tensor]]:
+        own = self.shares(range(batches))[self.group.rank]
+        unread = [index for index in own if index not in self._hashes]
+        for index, pair in zip(unread, self.source.read_own(unread), strict=True):
+            self._hash(index, *pair)
+        return {index: self._hashes[index] for index in own}
+
+    def seen(self) -> Seen:
+        """Return what recognises the examples later, which is free after a survey."""
+        pairs = [torch.zeros(0, 2, dtype=torch.int64, device="cpu")]
+        for own in self._own_hashes(self.n_batches).values():
+            pairs.append(torch.stack([own["inputs"], own["pair"]], dim=1))
+        hashes = torch.cat(self.group.gather(torch.cat(pairs))).int()
+        return Seen(hashes, float(self.totals.rows.sum()))
 
     def fingerprint(
         self, of: str = "data", ordered: bool = False, batches: int | None = None
@@ -301,13 +316,9 @@ class TrainingSet:
         It depends on their order and batches only if `ordered`, as a solver's state does.
         `batches` limits it to the first ones. That of "zeros" also tells class 0 from no label.
         """
-        own = self.shares(range(batches or self.n_batches))[self.group.rank]
-        unread = [index for index in own if index not in self._hashes]
-        for index, pair in zip(unread, self.source.read_own(unread), strict=True):
-            self._hash(index, *pair)
         sums = torch.zeros(self.n_batches, dtype=torch.int64, device="cpu")
-        for index in own:
-            hashes = self._hashes[index][of]
+        for index, own in self._own_hashes(batches or self.n_batches).items():
+            hashes = own[of]
             places = torch.arange(len(hashes), device="cpu") if ordered else 0
             sums[index] = (hashes * (2 * places + 1)).sum()
         self.group.total(sums)

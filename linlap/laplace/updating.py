@@ -13,6 +13,7 @@ from linlap.data.sources import Source
 from linlap.data.weights import read_weights
 from linlap.laplace import cost, diagonal, opening, posing
 from linlap.laplace.evidence import Round, summary
+from linlap.laplace.fitted_rule import FittedRule
 from linlap.laplace.linear_model import LinearModel
 from linlap.laplace.operator import LinearisedOperator
 from linlap.laplace.origin import find_origin
@@ -38,6 +39,7 @@ class Update:
     data: TrainingSet
     samples: Tensor
     mode: Tensor | None
+    shift: Tensor | None
     summary: Round
     provenance: Provenance
     outcome: Outcome
@@ -66,12 +68,13 @@ class Continuation:
         return samples, found.outcome
 
     def more_data(
-        self, new: Any, seen: Any, sample_weight: Any, mode: Tensor | None, last: Round
+        self, new: Any, seen: Any, sample_weight: Any, fitted: FittedRule, last: Round
     ) -> Update:
         """Condition each sample on the new rows, as if it were a draw of the prior.
 
         The old rows get the targets that the sample fits already, which makes the system's answer
         z + S G'(G S G' + noise)^-1 (e - G z) for the new rows' G and the old covariance S.
+        For real targets the shift is conditioned in the same way, with the network's errors as e.
         """
         module, group, count = self.network.module, self.resources.group, len(self.samples)
         source = ChainedSource(self._seen(seen), open_shared(new, module, group, self.layout))
@@ -91,22 +94,31 @@ class Continuation:
             data=examples.fingerprint(),
             zeros=examples.fingerprint("zeros"),
         )
-        start = None if mode is None else mode / self.prior_std
-        centres, separate = self.samples / self.prior_std, examples.likelihood.classifies
+        start = None if fitted.mode is None else fitted.mode / self.prior_std
+        columns, separate = [self.samples / self.prior_std], examples.likelihood.classifies
+        if not separate:
+            shift = torch.zeros_like(self.prior_std) if fitted.shift is None else fitted.shift
+            columns += [x[None] for x in (shift / self.prior_std, start) if x is not None]
         samples, mode, found = self._solve(
             examples,
             method,
-            centres if start is None or separate else torch.cat([centres, start[None]]),
+            torch.cat(columns),
             key=(how.seed, "update", how.n_examples),
             mode_start=start if separate else None,
             first_new=len(source.first),
             known_dimension=last.effective_dimension,
+            shifts=not separate,
         )
+        shifted = (
+            None if separate else group.copy((found.answers[count] * self.prior_std).to(samples))
+        )
+        if start is None:
+            mode, found = None, replace(found, mode=None)
         self.resources.budget.carry_over(last.passes, last.seconds)
         this = summary(found, examples, last.prior_precision, last.noise_std, self.resources.budget)
         error = math.hypot(this.effective_dimension_error, last.effective_dimension_error)
         this = replace(this, effective_dimension_error=error)
-        return Update(examples, samples, mode, this, how, found.outcome)
+        return Update(examples, samples, mode, shifted, this, how, found.outcome)
 
     def linear_model(self, data: Any, mode: Tensor | None) -> LinearModel:
         """Return the linear model on the fit's own data. Without a `mode`, solve for it."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from linlap.likelihoods import conformal
 from linlap.likelihoods.curvature import Curvature
-from linlap.likelihoods.targets import match_shape
+from linlap.likelihoods.targets import along, match_shape
 
 _BISECTIONS = 24  # the digits of a float32
 _NO_SETS = "sets and accepted are for classification. Use interval(level, conformal=True)."
@@ -24,7 +24,13 @@ class Belief(Protocol):
     @property
     def mean(self) -> Tensor: ...
     @property
+    def centre(self) -> Tensor: ...
+    @property
     def deviations(self) -> Tensor: ...
+    @property
+    def predictive_deviations(self) -> Tensor: ...
+    @property
+    def dof(self) -> float | None: ...
     @property
     def predictive_variance(self) -> Tensor: ...
     @property
@@ -99,6 +105,14 @@ class Likelihood(ABC):
         step = (factor.transpose(gradient) / factor.weights).where(factor.weights > 0, 0)
         return factor.transpose(outputs[None]) + step
 
+    def shift_targets(self, outputs: Tensor, residual: Tensor) -> Tensor:
+        """Return the part of L'(r - outputs) that an update is to move the outputs by."""
+        return residual
+
+    def shift_from(self, step: Tensor) -> Tensor:
+        """Return how far the outputs move, from the step that the quadratic model takes."""
+        return step
+
     def whiten(self, outputs: Tensor, deviations: Tensor) -> Tensor:
         """Return L'd, (k, examples, directions), for a target not yet seen, noise included."""
         return self.curvature(outputs, torch.zeros_like(outputs)).transpose(deviations)
@@ -143,6 +157,11 @@ class Likelihood(ABC):
     def noise_groups(self, output_shape: torch.Size) -> int:
         """Return the number of noise levels. Direction d has level d modulo this."""
         return 1
+
+    @property
+    def channels(self) -> int | None:
+        """The targets' axis, counted from the end, whose entries each have their own scale."""
+        return None
 
     def with_noise(self, noise_std: Any) -> "Likelihood":
         """Return this likelihood at the level of noise that a fit ended with."""
@@ -293,6 +312,13 @@ class TargetDistribution:
     def interval(self, level: float) -> tuple[Tensor, Tensor]:
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
+    def band(self, level: float, held_out: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return intervals that hold all of an example's targets at once, by Bonferroni's bound.
+
+        A subclass may do better with the `held_out` examples' "simultaneous" scores.
+        """
+        return self.interval(1 - (1 - level) / self.belief.mean[0].numel())
+
     def scores(self, targets: Tensor) -> dict[str, Tensor]:
         """Return finite values for each target. Where "count" is false they mean nothing."""
         values = {"count": self.likelihood.observed(targets), "nll": -self.log_prob(targets)}
@@ -322,19 +348,23 @@ class TargetDistribution:
         """Return what these targets add to a `decisions.HeldOut`. `key` fixes any random choice.
 
         The conformal score is the error in predictive deviations. Each entry of a vector of
-        outputs has its own column.
+        outputs has its own column, as each channel has. An example's largest is "simultaneous".
         """
         if not self.has("moments"):
             return {}
         scores = (targets - self.location).abs() / self.total_variance.sqrt()
         scores = scores.where(self.likelihood.observed(targets), math.nan)
+        flat, axis = scores.reshape(len(scores), -1), self.likelihood.channels
+        largest = flat.nan_to_num(-1.0).amax(1, keepdim=True)
         if scores.ndim > 2:
-            return {"conformal": conformal.one_of_each(scores, key)}
-        return {"conformal": scores.reshape(len(scores), -1)}
+            scores = scores if axis is None else scores.movedim(axis, 1).flatten(0, 1)
+            flat = conformal.one_of_each(scores, key).view(len(flat), -1)
+        return {"conformal": flat, "simultaneous": largest.where(largest >= 0, math.nan)}
 
     def conformal_interval(self, threshold: Tensor) -> tuple[Tensor, Tensor]:
         std = self.total_variance.sqrt()
-        return self.location - threshold.to(std) * std, self.location + threshold.to(std) * std
+        width = along(threshold.to(std), self.likelihood.channels) * std
+        return self.location - width, self.location + width
 
     def conformal_results(self, threshold: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Return, for each target, whether it is covered and by how large a set or interval."""

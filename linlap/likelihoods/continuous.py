@@ -1,24 +1,26 @@
 """Real-valued targets with Gaussian noise."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from statistics import NormalDist
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from linlap.likelihoods import bands, student
 from linlap.likelihoods.base import Belief, Likelihood, TargetDistribution
 from linlap.likelihoods.curvature import Curvature, DiagonalCurvature, WeightedCurvature
 from linlap.likelihoods.operators import Operator, OperatorCurvature, check_operator, on_draws
-from linlap.likelihoods.targets import as_numbers, check_finite, check_missing, match_shape, refuse
-
-
-def normal_log_density(value: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    return -0.5 * ((value - mean).square() / variance + (2 * math.pi * variance).log())
+from linlap.likelihoods.targets import (
+    along,
+    as_numbers,
+    check_finite,
+    check_missing,
+    match_shape,
+    refuse,
+)
 
 
 class Continuous(Likelihood):
@@ -52,16 +54,18 @@ class Continuous(Likelihood):
         return (whitened.unflatten(-1, (-1, levels.numel())) / levels).flatten(-2)
 
     def distribution(self, belief: Belief) -> TargetDistribution:
-        return NormalDistribution(self, belief)
+        return RealDistribution(self, belief)
 
     def _log_density(self, targets: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         if self.missing != "ignore":
-            return normal_log_density(targets, mean, variance)
-        return normal_log_density(targets.nan_to_num(), mean, variance) * self.observed(targets)
+            return student.log_density(targets - mean, variance, None)
+        return student.log_density(targets.nan_to_num() - mean, variance, None) * self.observed(
+            targets
+        )
 
 
-class NormalDistribution(TargetDistribution):
-    """Normal targets, in closed form."""
+class RealDistribution(TargetDistribution):
+    """Targets that are normal or Student's t, in closed form."""
 
     likelihood: Continuous
 
@@ -70,7 +74,7 @@ class NormalDistribution(TargetDistribution):
 
     @cached_property
     def location(self) -> Tensor:
-        return self.likelihood.location(self.belief.mean)
+        return self.likelihood.location(self.belief.centre)
 
     @cached_property
     def model_variance(self) -> Tensor:
@@ -83,23 +87,40 @@ class NormalDistribution(TargetDistribution):
         return self.belief.temperature * noise
 
     def log_prob(self, targets: Tensor) -> Tensor:
-        density = normal_log_density(targets.nan_to_num(), self.location, self.total_variance)
+        errors = targets.nan_to_num() - self.location
+        density = student.log_density(errors, self.total_variance, self.belief.dof)
         return density.where(self.likelihood.observed(targets), 0)
 
+    def _entropy(self, variance: Tensor) -> Tensor:
+        return super()._entropy(variance) - student.entropy_deficit(self.belief.dof)
+
     def cdf(self, values: Tensor) -> Tensor:
-        return (1 + ((values - self.location) / (2 * self.total_variance).sqrt()).erf()) / 2
+        return student.cdf((values - self.location) / self.total_variance.sqrt(), self.belief.dof)
 
     def quantile(self, share: float) -> Tensor:
-        return self.location + NormalDist().inv_cdf(share) * self.total_variance.sqrt()
+        return self.location + student.quantile(share, self.belief.dof) * self.total_variance.sqrt()
+
+    def band(self, level: float, held_out: Tensor | None) -> tuple[Tensor, Tensor]:
+        location, dof = self.location, self.belief.dof
+
+        def simulate() -> Tensor:
+            deviations = on_draws(self.likelihood.location, self.belief.predictive_deviations)
+            model, noise = (x.flatten(1) for x in (self.model_variance, self.noise_variance))
+            return bands.largest_errors(deviations.flatten(2), model, noise, dof)
+
+        multiples = bands.multiples(simulate, held_out, location[0].numel(), dof, level)
+        width = along(multiples.to(location), -location.ndim) * self.total_variance.sqrt()
+        return location - width, location + width
 
 
 @dataclass(frozen=True, repr=False)
 class Gaussian(Continuous):
     """Targets are the outputs plus noise; `noise_std=None` has the evidence tune its level.
 
-    Outputs of shape (N, D) or (N, steps, D) get D levels, unless `shared_noise` is set. Outputs
-    with more axes, such as images, share one. A known `noise_std` may also have a row for each
-    training example.
+    Each entry of `channel_axis` gets a level, unless `shared_noise` is set. If the last layer is a
+    convolution, a fit finds the axis of its channels. Otherwise outputs of shape (N, D) or
+    (N, steps, D) get D levels, and those with more axes share one. A known `noise_std` may also
+    have a row for each training example.
 
     With an `operator`, the targets are operator(outputs) plus noise of one level. It must be linear
     and differentiable, and take a batch. With `missing="ignore"`, a target of NaN is unobserved.
@@ -112,6 +133,7 @@ class Gaussian(Continuous):
     shared_noise: bool = False
     operator: Operator | None = field(default=None, repr=False)
     missing: str = field(default="refuse", kw_only=True)
+    channel_axis: int | None = field(default=None, kw_only=True)
 
     has_noise = True
 
@@ -142,7 +164,7 @@ class Gaussian(Continuous):
             return self, None
         levels = torch.tensor(self.noise_std, dtype=torch.float64, device="cpu")
         shape = self.location(outputs).shape[1:]
-        if len(levels) != n_rows or levels.shape in (shape, _levels(outputs)):
+        if len(levels) != n_rows or levels.shape in (shape, self._levels(outputs)):
             return self, None
         if levels.ndim > 1 and levels.shape[1:] != tuple(size for size in shape if size != 1):
             raise ValueError(
@@ -164,15 +186,49 @@ class Gaussian(Continuous):
                 )
             check_operator(self.operator, outputs)
             return replace(self, shared_noise=True)
-        if isinstance(self.noise_std, tuple) and _levels(outputs) != (len(self.noise_std),):
+        if isinstance(self.noise_std, tuple) and self._levels(outputs) != (len(self.noise_std),):
             raise ValueError(
                 f"noise_std has {len(self.noise_std)} entries, but the outputs have shape "
                 f"{tuple(outputs.shape)}. Give one number, one for each output, or one for each "
                 "example."
             )
-        if self.noise_std is not None:
-            return replace(self, shared_noise=isinstance(self.noise_std, float))
-        return replace(self, shared_noise=self.shared_noise or not _levels(outputs))
+        shared = self.shared_noise or not self._levels(outputs)
+        shared = shared if self.noise_std is None else isinstance(self.noise_std, float)
+        axis = self.channel_axis
+        return replace(self, shared_noise=shared, channel_axis=axis and axis % -outputs.ndim)
+
+    def _levels(self, outputs: Tensor) -> tuple[int, ...]:
+        """Return the shape of the noise levels that outputs get."""
+        if self.channel_axis is None:
+            return tuple(outputs.shape[-1:]) if outputs.ndim in (2, 3) else ()
+        if not 0 < abs(self.channel_axis) < outputs.ndim:
+            raise ValueError(
+                f"channel_axis is {self.channel_axis}, but the outputs have shape "
+                f"{tuple(outputs.shape)}. Give one of their axes after the batch axis."
+            )
+        return (outputs.shape[self.channel_axis],)
+
+    def with_channels(self, outputs: Tensor, axis: int | None) -> "Gaussian":
+        """Take the model's axis of channels, unless the user's options name or imply another."""
+        given = self.noise_std if isinstance(self.noise_std, tuple) else ()
+        if axis is None or (axis == -1 and outputs.ndim == 3):
+            return self
+        fits_last = outputs.ndim == 3 and len(given) == outputs.shape[-1] != outputs.shape[axis]
+        is_settled = self.channel_axis is not None or self.has_operator or fits_last
+        return self if is_settled else replace(self, channel_axis=axis)
+
+    @property
+    def channels(self) -> int | None:
+        return (
+            None if self.has_operator else self.channel_axis or (None if self.shared_noise else -1)
+        )
+
+    @property
+    def _noise_axis(self) -> int:
+        return -1 if self.shared_noise else self.channel_axis or -1
+
+    def _noise(self, like: Tensor) -> Tensor:
+        return along(like.new_tensor(self.noise_std).square(), self._noise_axis)
 
     @property
     def tunes_noise(self) -> bool:
@@ -187,7 +243,7 @@ class Gaussian(Continuous):
         return self.noise_std
 
     def noise_groups(self, output_shape: torch.Size) -> int:
-        return 1 if self.shared_noise else output_shape[-1]
+        return 1 if self.shared_noise else output_shape[self._noise_axis]
 
     def with_noise(self, noise_std: Any) -> "Gaussian":
         return replace(self, noise_std=noise_std)
@@ -201,27 +257,22 @@ class Gaussian(Continuous):
         return on_draws(self.location, deviations).square().mean(0)
 
     def noise_variance(self, outputs: Tensor, variance: Tensor) -> Tensor:
-        return outputs.new_tensor(self.noise_std).square().expand_as(self.location(outputs))
+        return self._noise(outputs).expand_as(self.location(outputs))
 
     def log_prob(self, draws: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        noise = temperature * draws.new_tensor(self.noise_std).square()
+        noise = temperature * self._noise(draws)
         return self._log_density(targets, on_draws(self.location, draws), noise)
 
     def directed_response(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # An operator has made them already, and no outputs need exist that would give them.
-        return targets.nan_to_num().reshape(1, len(targets), -1)
+        return targets.nan_to_num().movedim(self._noise_axis, -1).reshape(1, len(targets), -1)
 
     def curvature(self, outputs: Tensor, targets: Tensor) -> Curvature:
         """Return the factor at unit noise: the solvers apply the level, as it is being tuned."""
         observed = self.observed(targets).to(outputs.dtype)
         if self.operator is None:
-            return DiagonalCurvature(observed)
+            return DiagonalCurvature(observed, self._noise_axis)
         return WeightedCurvature(OperatorCurvature(self.location, outputs, targets), observed)
-
-
-def _levels(outputs: Tensor) -> tuple[int, ...]:
-    """Return the shape of the noise levels that outputs get."""
-    return tuple(outputs.shape[-1:]) if outputs.ndim in (2, 3) else ()
 
 
 _SCALES = ("log_variance", "log_std", "variance", "std")
@@ -278,6 +329,14 @@ class Heteroscedastic(Continuous):
 
     def location(self, outputs: Tensor) -> Tensor:
         return outputs.chunk(2, dim=-1)[0]
+
+    def shift_targets(self, outputs: Tensor, residual: Tensor) -> Tensor:
+        return self.shift_from(residual.reshape(outputs.shape)).reshape(residual.shape)
+
+    def shift_from(self, step: Tensor) -> Tensor:
+        """The noise stays, since it would rise by the very errors that the means now explain."""
+        means = self.location(step)
+        return torch.cat([means, torch.zeros_like(means)], dim=-1)
 
     def log_prob(self, draws: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         noise = self.noise_variance(draws, torch.zeros_like(draws))

@@ -63,6 +63,10 @@ class Poisson(Likelihood):
     def log_slopes(self, outputs: Tensor) -> Tensor:
         return torch.ones_like(outputs)
 
+    def shift_from(self, step: Tensor) -> Tensor:
+        """The step is the relative change in the rate, whose exponential would overshoot."""
+        return step.clamp(max=0) + step.clamp(min=0).log1p()
+
     def distribution(self, belief: Belief) -> TargetDistribution:
         return CountDistribution(self, belief)
 
@@ -93,7 +97,7 @@ class CountDistribution(TargetDistribution):
 
     @cached_property
     def location(self) -> Tensor:
-        log_rate = self.belief.mean + self.belief.predictive_variance / 2
+        log_rate = self.belief.centre + self.belief.predictive_variance / 2
         return log_rate.clamp(max=_MAX_LOG_RATE).exp()
 
     @cached_property
@@ -108,7 +112,7 @@ class CountDistribution(TargetDistribution):
     @cached_property
     def _normal(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The log rate's mean and variance, and the nodes and weights for a standard normal."""
-        mean, variance = _wide(self.belief.mean), _wide(self.belief.predictive_variance)
+        mean, variance = _wide(self.belief.centre), _wide(self.belief.predictive_variance)
         nodes, weights = mean.new_tensor(_NODES), mean.new_tensor(_NODE_WEIGHTS)
         return mean[..., None], variance[..., None].clamp(min=1e-14), nodes, weights / weights.sum()
 

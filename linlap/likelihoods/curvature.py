@@ -23,18 +23,22 @@ class Curvature(Protocol):
 
 
 class DiagonalCurvature:
-    """The curvature of outputs that are observed independently, from its square root."""
+    """The curvature of outputs that are observed independently, from its square root.
 
-    def __init__(self, root: Tensor) -> None:
-        self._shape = root.shape
+    The directions run fastest along `axis`, which is counted from the end.
+    """
+
+    def __init__(self, root: Tensor, axis: int = -1) -> None:
+        root = root.movedim(axis, -1)
+        self._shape, self._axis = root.shape, axis
         self._root = root.reshape(len(root), -1)
         self.weights = self._root.square()
 
     def apply(self, coefficients: Tensor) -> Tensor:
-        return (coefficients * self._root).reshape(-1, *self._shape)
+        return (coefficients * self._root).reshape(-1, *self._shape).movedim(-1, self._axis)
 
     def transpose(self, tangents: Tensor) -> Tensor:
-        return tangents.reshape(-1, *self._root.shape) * self._root
+        return tangents.movedim(self._axis, -1).reshape(-1, *self._root.shape) * self._root
 
 
 class WeightedCurvature:

@@ -1,8 +1,9 @@
 """Decisions with a guarantee: what held-out examples leave behind, and the thresholds from it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from scipy.stats import binom
@@ -30,16 +31,18 @@ class Wishes:
     by_class: bool = False
     error: float | None = None
     false_alarms: float | None = None
+    simultaneous: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
     """Scores of held-out examples by name, on the CPU. With none, every decision is refused.
 
-    "conformal" is (examples, columns) and "novelty" (examples, 1). "classes" is (labels, 2), with
-    each true class and its score, and "counts" has their number by class. "answers" is
-    (examples, 2), with the confidence and whether the answer is wrong. "trials" is the same for the
-    half that tuned, from which the statistics of `familiarity` also come.
+    "conformal" is (examples, columns). "novelty" and "simultaneous" are (examples, 1).
+    "classes" is (labels, 2), with each true class and its score, and "counts" has their number by
+    class. "answers" is (examples, 2), with the confidence and whether the answer is wrong. "trials"
+    is the same for the half that tuned, from which the statistics of `familiarity` also come.
+    "bands" is "simultaneous" for both halves, which is steadier and has no guarantee.
     """
 
     scores: Mapping[str, Tensor] = field(default_factory=dict)
@@ -54,17 +57,22 @@ class HeldOut:
         scores |= {name: torch.cat([part[name].cpu() for part in found]) for name in found[0]}
         if "counts" in scores:
             scores["counts"] = scores["counts"].sum(0)
+        trials = [each.held_out_scores(y, -1 - key) for key, (each, y) in enumerate(tuning)]
         if "answers" in scores:
-            trials = (each.held_out_scores(y, -1 - key) for key, (each, y) in enumerate(tuning))
             scores["trials"] = torch.cat([part["answers"].cpu() for part in trials])
+        if "simultaneous" in scores:
+            scores["bands"] = torch.cat([part["simultaneous"].cpu() for part in found + trials])
         return HeldOut(scores)
 
-    def conformal(self, level: float) -> Tensor:
-        """Return the threshold of the sets or intervals, by column."""
+    def conformal(self, level: float, simultaneous: bool = False) -> Tensor:
+        """Return the threshold of the sets or intervals: by column, or one for whole examples."""
         check_rate("level", level, LEVEL)
         wish = f"The level {level:g}"
         self._check_labels(wish)
-        return conformal.threshold(self.scores.get("conformal"), level, wish)
+        if simultaneous and "answers" in self.scores:
+            raise ValueError("simultaneous is for real targets. Leave it out.")
+        scores = self.scores.get("simultaneous" if simultaneous else "conformal")
+        return conformal.threshold(scores, level, wish)
 
     def _check_labels(self, wish: str) -> None:
         if _UNLABELLED in self.scores:
@@ -123,9 +131,11 @@ class HeldOut:
         """Return what `decide` takes."""
         if not likelihood.classifies and (wishes.by_class or wishes.error is not None):
             raise ValueError("by_class and error are for classification. Leave them out.")
-        level = LEVEL if wishes.by_class and wishes.level is None else wishes.level
-        asked = {
-            "conformal": (self.by_class if wishes.by_class else self.conformal, level, LEVEL),
+        is_named = wishes.by_class or wishes.simultaneous
+        level = LEVEL if is_named and wishes.level is None else wishes.level
+        usual_sets = partial(self.conformal, simultaneous=wishes.simultaneous)
+        asked: dict[str, tuple[Callable[[float], Tensor], float | None, float]] = {
+            "conformal": (self.by_class if wishes.by_class else usual_sets, level, LEVEL),
             "accepted": (self.confidence, wishes.error, ERROR),
             "unfamiliar": (self.novelty, wishes.false_alarms, FALSE_ALARMS),
         }

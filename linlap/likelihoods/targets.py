@@ -79,3 +79,8 @@ def as_weights(name: str, given: Any) -> tuple[float, ...] | None:
     if not ((values.isfinite() & (values >= 0)).all() and values.any()):
         raise ValueError(f"{name} must be finite, not negative and not all zero; got {given}.")
     return tuple(values.tolist())
+
+
+def along(values: Tensor, axis: int | None) -> Tensor:
+    """Return a vector so that it broadcasts along this axis, which is counted from the end."""
+    return values.view(*values.shape, *[1] * (-1 - (axis or -1))) if values.ndim else values

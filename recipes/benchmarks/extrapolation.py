@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from laplace import Laplace
+from scipy import stats
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 from torch.utils.data import DataLoader, TensorDataset
@@ -80,13 +81,20 @@ def dense(model: nn.Module, train: Pair, x: Tensor) -> Tensor:
         precision, noise = gamma / (values @ dual.square()), misfit / (TRAIN - gamma)
     cross, totals = kernel[TRAIN:] @ vectors, values + precision * noise
     variance = (features[TRAIN:].square().sum(1) - (cross.square() / totals).sum(1)) / precision
-    return (variance + noise + (cross @ (targets / totals) - learnt[TRAIN:]).square() / 2)[:, None]
+    gap = cross @ (targets / totals) - learnt[TRAIN:]
+    return (1.2 * noise + 1.5 * (variance + gap.square()))[:, None]
 
 
-def scores(mean: Tensor, variance: Tensor, y: Tensor) -> list[float]:
-    normal = torch.distributions.Normal(mean, variance.sqrt())
-    covered = (normal.cdf(y) - 0.5).abs() <= 0.45
-    return [float(covered.float().mean()), -float(normal.log_prob(y).mean())]
+def scores(prediction: linlap.Prediction, y: Tensor) -> Tensor:
+    """Return whether the 90% interval covers each row, and the row's NLL."""
+    lower, upper = prediction.interval(0.9)
+    return torch.cat([(lower <= y) & (y <= upper), -prediction.log_prob(y)], dim=1)
+
+
+def scores_of(errors: Tensor, variance: Tensor, dof: float = math.inf) -> Tensor:
+    """Do the same for a Student's t of this variance."""
+    law = stats.t(dof, scale=(variance.detach() * (1 - 2 / dof)).sqrt())
+    return torch.tensor(np.hstack([abs(law.cdf(errors) - 0.5) <= 0.45, -law.logpdf(errors)]))
 
 
 def run(rows: np.ndarray, feature: int, width: int, epochs: int, seed: int) -> list[list]:
@@ -98,12 +106,16 @@ def run(rows: np.ndarray, feature: int, width: int, epochs: int, seed: int) -> l
     found, noise, their_noise = ours.predict(x), ours.noise_std, float(theirs.sigma_noise)
     their_variance = theirs(x)[1][:, 0]
     tuned = ours.calibrate(held_out, progress=False).predict(x)
-    variances = found.total_variance, dense(model, train, x), tuned.total_variance
-    variances += (their_variance + their_noise**2,)
+    rivals = [
+        scores(found, y),
+        scores_of(y - found.mean, dense(model, train, x), 6),
+        scores(tuned, y),
+        scores_of(y - found.mean, their_variance + their_noise**2),
+    ]
     places = slice(HELD), slice(HELD, None)
-    tables = [[scores(found.mean[at], v[at], y[at]) for v in variances] for at in places]
+    tables = [[rows[at].mean(0).tolist() for rows in rivals] for at in places]
     errors = [float((model(a) - b).detach().square().mean().sqrt()) for a, b in (train, *tests)]
-    widths = [float(v[:HELD].median().sqrt()) for v in (found.variance, their_variance)]
+    widths = [float(v[:HELD].median().sqrt()) for v in (found.predictive_variance, their_variance)]
     flagged = [float(tuned.unfamiliar()[at].float().mean()) for at in places]
     return [*tables, [[value] for value in (*errors, noise, their_noise, *widths, *flagged)]]
 

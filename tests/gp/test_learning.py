@@ -7,7 +7,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from linlap import gp
 from linlap.gp import learning
-from linlap.kernels import RBF, Constant, Linear, Matern32
+from linlap.kernels import RBF, Constant, Linear, Matern32, Matern52
 
 import processes
 
@@ -70,3 +70,23 @@ def test_the_regressor_works_in_the_datas_units():
 @parametrize_with_checks([gp.GPRegressor(n_samples=2)])
 def test_the_regressor_passes_scikit_learns_checks(estimator, check):
     check(estimator)
+
+
+def test_a_small_wide_table_keeps_its_noise_and_finds_the_columns_that_matter():
+    x = torch.randn(700, 30).double()
+    y = x[:, 0].sin() + 0.5 * x[:, 1] + 0.4 * torch.randn(700)
+    posterior = gp.fit(Matern52(), x[:100], y[:100], progress=False)
+    assert posterior.noise_std == pytest.approx(0.4, rel=0.25)
+    assert set(np.argsort(posterior.kernel.lengthscale)[:2]) == {0, 1}
+    lower, upper = posterior.predict(x[100:]).interval(0.9)
+    assert float(((lower <= y[100:]) & (y[100:] <= upper)).float().mean()) > 0.83
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_noise_at_its_bound_is_reported_where_that_matters():
+    x, kernel = 10 * torch.rand(80).double(), Matern52()
+    y = 1e5 + 0.5 * x.sin() + 0.05 * torch.randn(80)
+    with pytest.warns(UserWarning, match="lower bound.*prior_mean='average'"):
+        gp.fit(kernel, x, y, progress=False)
+    assert gp.fit(kernel, x, y, prior_mean="average", progress=False).noise_std < 0.1
+    assert gp.fit(kernel, x, x.sin(), progress=False).noise_std < 1e-3

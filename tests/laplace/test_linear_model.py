@@ -159,3 +159,49 @@ def test_an_update_keeps_the_linear_model(tmp_path):
     posterior.update((x[100:], y[100:]), seen=(x[:100], y[:100]), progress=False)
     variance = posterior.predict(x).total_variance / posterior.temperature  # the rule's factor
     assert variance.sqrt().median() < 0.15
+
+
+def sites(name, shape, trend):
+    """Return a fit of a trend and of a level for each of 60 sites, and its data."""
+    torch.manual_seed(0)
+    site, x = torch.arange(60).repeat(2), torch.randn(120, 3)
+    y = 0.3 * x.sum(1) + torch.randn(60)[site] + 0.5 * torch.randn(120)
+    best = torch.linalg.lstsq(torch.cat([x, F.one_hot(site)], 1), y[:, None]).solution[:, 0]
+
+    def run(net, inputs):
+        levels = getattr(net, name).flatten()[inputs[:, 3].long()]
+        return inputs[:, :3] @ net.slopes.flatten() + levels
+
+    parts = {"slopes": best[:3].view(trend), name: best[3:].view(shape)}
+    model = trained.Net(run, **{key: nn.Parameter(value.clone()) for key, value in parts.items()})
+    data = torch.cat([x, site[:, None]], 1), y
+    return trained.fit(model, data, "regression"), data
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "trend"),
+    [("level", (60,), (1, 3)), ("site_bias", (60, 1), (1, 3)), ("bias", (60,), (3,))],
+)
+def test_no_name_or_shape_makes_trained_values_count_as_known(name, shape, trend):
+    (column, data), (other, _) = sites("level", (60, 1), (1, 3)), sites(name, shape, trend)
+    assert other.prior_precision == pytest.approx(column.prior_precision, rel=1e-3)
+    # That of a level with variance one, which is seen twice with a noise of a half.
+    assert float(other.predict(data[0]).variance.mean()) == pytest.approx(1 / 9, rel=0.4)
+    assert other.log_evidence(data) == pytest.approx(column.log_evidence(data), abs=0.01)
+
+
+@pytest.mark.parametrize("shape", [(2,), (1, 2)])
+def test_an_offset_of_any_name_or_shape_is_no_signal(shape):
+    found = []
+    for offset in (0.0, 500.0):
+        torch.manual_seed(0)
+        model = trained.Net(
+            lambda net, x: net.gain * (net.layer(x) + net.level),
+            layer=nn.Linear(3, 2, bias=False),
+            level=nn.Parameter(torch.full(shape, offset)),
+            gain=nn.Parameter(torch.tensor(1.0), requires_grad=False),
+        )
+        x = torch.randn(100, 3)
+        y = model(x).detach() + 0.3 * torch.randn(100, 2)
+        found.append(trained.fit(model, (x, y), "regression").prior_precision)
+    assert found[1] == pytest.approx(found[0], rel=0.01)

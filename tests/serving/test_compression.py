@@ -207,3 +207,18 @@ def test_bad_requests_are_refused():
     doubled = trained.Net(lambda self, x: self.inner(x).mul_(2), inner=model)
     with pytest.raises(ValueError, match="Fit with fewer samples"):
         trained.fit_fixed(doubled, (x, y)).compressed(x)
+
+
+@pytest.mark.filterwarnings("ignore:The tuned noise")
+@pytest.mark.parametrize("directions", [0, 4])
+def test_training_inputs_give_the_variance_of_new_ones(directions):
+    x = torch.randn(900, 12)
+    y = x[:, :3].sin().sum(1, keepdim=True) + x[:, 3:4] * x[:, 4:5] + 0.1 * torch.randn(900, 1)
+    model = nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 1))
+    trained.train(model, x[:150], y[:150], nn.functional.mse_loss)
+    full = trained.fit(model, (x[:150], y[:150]), "regression")
+    seen, new = (full.predict(part).variance.median() for part in (x[:150], x[500:]))
+    assert new > 3 * seen
+    for given in (x[:150], x[150:500], x[75:225].flip(0)):
+        found = full.compressed(given, directions).predict(x[500:]).variance.median()
+        assert 0.6 < found / new < 1.6
