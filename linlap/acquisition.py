@@ -20,6 +20,7 @@ from tqdm.auto import tqdm
 from linlap.network.inputs import Inputs, take
 from linlap.prediction import CHUNK, Prediction
 from linlap.runtime import seeding
+from linlap.runtime.precision import full_precision
 
 _HELD = 2**24  # numbers kept of the pool, 64 MiB, before it is cut to its best inputs
 _DIRECTIONS = 16  # of one label; a softmax over more classes has little weight in the rest
@@ -39,6 +40,7 @@ class _Candidates:
         return _Candidates(self.ids[index], self.factors[index], self.sketches[index])
 
 
+@full_precision()
 def acquire(
     predict: Callable[[Inputs], Prediction],
     batches: Iterable[tuple[Any, Inputs]],

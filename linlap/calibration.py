@@ -11,9 +11,11 @@ import torch
 from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
-from linlap import joint, softening
-from linlap.likelihoods.decisions import HeldOut, Scored
-from linlap.prediction import Prediction, as_targets
+from linlap import base_rates, joint, softening
+from linlap.arrays import as_tensor
+from linlap.likelihoods.conformal import needed
+from linlap.likelihoods.decisions import LEVEL, HeldOut, Scored
+from linlap.prediction import Prediction
 from linlap.rule import LEAST_DOF, MOST_DOF, Rule
 from linlap.runtime import seeding
 from linlap.softening import Baseline
@@ -79,7 +81,8 @@ def calibrate(batches: Labelled, objective: str = "nll") -> Calibration:
     """Tune on a random half of the examples, and take the decisions' scores from the other."""
     first, second = halves(batches)
     _warn_of_few_labels(first)
-    rule = batches[0][0].rule
+    rule = replace(batches[0][0].rule, offsets=base_rates.offsets(first))
+    first = [(replace(p, rule=rule), y) for p, y in first]
     tuner = _tune_tails if rule.dof else _tune_spread if rule.reach is None else _tune_rule
     found = tuner(first, objective)
     scores = HeldOut.of(*(_scored(found.applied(half)) for half in (first, second))).scores
@@ -111,12 +114,31 @@ def calibrate_unlabelled(batches: Labelled, baseline: Baseline | None) -> Calibr
 def halves(batches: Labelled) -> tuple[Labelled, Labelled]:
     """Return the random half that tunes, and the other."""
     size = _check_size(batches)
-    tuning = torch.tensor(seeding.permutation(size, "calibration"), device="cpu") < size // 2
+    ranks = torch.tensor(seeding.permutation(size, "calibration"), device="cpu")
+    tuning, labels = ranks < size // 2, _single_labels(batches)
+    if labels is not None:
+        # Where chance alone would deny some class its threshold, each class is halved.
+        by_class = (ranks + size * labels).argsort().argsort() % 2 == 1
+        fewest = (
+            labels[~x].bincount(minlength=int(labels.max()) + 1).min() for x in (tuning, by_class)
+        )
+        tuning = by_class if next(fewest) < needed(LEVEL) <= next(fewest) else tuning
     return list(_chosen(batches, tuning)), list(_chosen(batches, ~tuning))
 
 
+def _single_labels(batches: Labelled) -> Tensor | None:
+    """Return each example's class, if it has one."""
+    likelihood = batches[0][0].likelihood
+    if not likelihood.classifies:
+        return None
+    labels = [likelihood.labels(likelihood.align(p.mean, as_tensor(y))) for p, y in batches]
+    if any(own.numel() != len(own) for own in labels):
+        return None
+    return torch.cat([own.flatten().cpu() for own in labels])
+
+
 def _scored(batches: Labelled) -> Scored:
-    return [(p.distribution, p.likelihood.align(p.mean, as_targets(y))) for p, y in batches]
+    return [(p.distribution, p.likelihood.align(p.mean, as_tensor(y))) for p, y in batches]
 
 
 def _chosen(batches: Labelled, mask: Tensor) -> Iterator[tuple[Prediction, Tensor]]:
@@ -218,7 +240,7 @@ def _linear_model_is_better(batches: Labelled) -> bool:
     for p, y in batches:
         if p.gap is None:
             return False
-        errors = p.likelihood.align(p.mean, as_targets(y)) - p.centre
+        errors = p.likelihood.align(p.mean, as_tensor(y)) - p.centre
         gain = (errors.square() - (errors - p.gap).square()) / p.total_variance
         gains.append(gain.reshape(len(p), -1).nansum(1).cpu())
     gain = torch.cat(gains)

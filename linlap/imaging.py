@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from linlap.arrays import as_tensor
 from linlap.likelihoods import student
 from linlap.likelihoods.targets import match_shape
-from linlap.prediction import Prediction, as_targets, check_level
+from linlap.prediction import Prediction, check_level
 
 __all__ = ["coverage", "log_likelihood", "psnr"]
 
@@ -77,7 +78,7 @@ def psnr(image: Tensor, truth: Any, peak: float | None = None) -> float:
     >>> round(psnr(torch.full((4, 4), 0.1), torch.zeros(4, 4), peak=1.0))
     20
     """
-    truth = as_targets(truth)
+    truth = as_tensor(truth)
     peak = float(truth.max() - truth.min()) if peak is None else peak
     if not peak > 0:
         raise ValueError("The true image is constant, or the peak is not positive. Give a peak.")
@@ -86,7 +87,7 @@ def psnr(image: Tensor, truth: Any, peak: float | None = None) -> float:
 
 def _errors(image: Tensor, truth: Any) -> Tensor:
     image = image.detach().cpu()
-    return match_shape(as_targets(truth), image.shape, image).double() - image
+    return match_shape(as_tensor(truth), image.shape, image).double() - image
 
 
 def _patches(images: Tensor, side: int) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from linlap.runtime import seeding
+from linlap.runtime.precision import full_precision
 
 KAPPAS = (2, 3, 4, 5)
 _GROUPS = 4000  # wanted for each kappa; the anchors are regrouped up to 20 times to reach it
@@ -27,6 +28,7 @@ def dyadic(table: Tensor, kappa: int, baseline: Tensor | None = None) -> tuple[f
     return float(scores.mean()), spread / math.sqrt(max(1, len(table) // kappa - 1))
 
 
+@full_precision()
 def _by_group(table: Tensor, kappa: int) -> Tensor:
     """The repeats of an anchor take different views of it until those run out."""
     anchors, views, draws = table.shape

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from linlap import joint
+from linlap.arrays import as_tensor
 from linlap.likelihoods.decisions import ERROR, FALSE_ALARMS, LEVEL, Wishes, decide
 from linlap.likelihoods.discrete import ClassDistribution
-from linlap.prediction import Prediction, as_targets
+from linlap.prediction import Prediction
 from linlap.verdict import WIDTH, verdict
 
 __all__ = ["Evaluation", "Score", "score"]
@@ -133,7 +134,7 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
 
 def score(prediction: Prediction, targets: Any, views: Sequence[Prediction] = ()) -> Evaluation:
     """Score one prediction. Each of `views` predicts the first few examples, seen another way."""
-    scorer, targets = Scorer(), as_targets(targets)
+    scorer, targets = Scorer(), as_tensor(targets, prediction.columns)
     scorer.add(prediction, targets)
     if views:
         scorer.add_views(views, targets[: len(views[0])])

@@ -1,23 +1,24 @@
 """A posterior's outputs at some inputs, and what follows from them through the likelihood."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import repeat
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from linlap.arrays import Columns, as_tensor
 from linlap.likelihoods import Likelihood, familiarity, student
 from linlap.likelihoods.base import TargetDistribution
-from linlap.likelihoods.decisions import HeldOut, check_rate
+from linlap.likelihoods.decisions import HeldOut, check_rate, warn_if_nothing_is_accepted
+from linlap.likelihoods.targets import along
 from linlap.rule import Rule
 from linlap.runtime import seeding, transforms
+from linlap.runtime.precision import full_precision
 
 N_DRAWS = 1024
 _FEW_DRAWS = 32  # where each costs about as much as a forward pass
@@ -69,6 +70,7 @@ class Prediction:
     decision_scores: Mapping[str, Tensor] = field(default_factory=dict)  # their other scores
     features: Tensor | None = None  # (examples, features), where `unfamiliar` uses them
     shift: Tensor | None = None  # what updates have taught beyond `mean`
+    columns: Columns = None  # of the fit's targets, by which a frame of targets is matched
 
     def __repr__(self) -> str:
         return f"Prediction({len(self.deviations)} samples of shape {tuple(self.mean.shape)})"
@@ -78,7 +80,8 @@ class Prediction:
 
     def __getitem__(self, index: Any) -> "Prediction":
         """Return the prediction for some of the examples."""
-        index = [index] if isinstance(index, int) else index
+        if isinstance(index, int) or getattr(index, "ndim", None) == 0:
+            index = [int(index)]
         return self._mapped(lambda name, x: x[:, index] if name == "deviations" else x[index])
 
     def _mapped(self, change: Callable[[str, Tensor], Tensor]) -> "Prediction":
@@ -116,7 +119,7 @@ class Prediction:
 
         def run(*plain: Tensor) -> list[Tensor]:
             found = predict(*plain)._mapped(examples_first)
-            templates.append(found)
+            templates[:] = [found]
             return [x for name in _BY_EXAMPLE if (x := getattr(found, name)) is not None]
 
         flat = iter(transforms.by_example(run, *inputs))
@@ -144,7 +147,9 @@ class Prediction:
 
     def plain(self) -> "Prediction":
         """Return the network's own prediction, with no uncertainty in the weights."""
-        return Prediction(self.mean, torch.zeros_like(self.mean)[None], self.likelihood)
+        return Prediction(
+            self.mean, torch.zeros_like(self.mean)[None], self.likelihood, columns=self.columns
+        )
 
     @property
     def samples(self) -> Tensor:
@@ -236,7 +241,7 @@ class Prediction:
         A soft label over classes gets one number, the mean for labels drawn from it. A prompt's
         virtual tokens keep their positions, with zeros.
         """
-        targets = as_targets(targets)
+        targets = as_tensor(targets, self.columns)
         values = self.distribution.log_prob(self.likelihood.align(self.mean, targets))
         return values.reshape(targets.shape) if values.numel() == targets.numel() else values
 
@@ -245,7 +250,7 @@ class Prediction:
 
         Sum over examples and take the log of the mean over draws for their joint probability.
         """
-        aligned, table = self.likelihood.align(self.mean, as_targets(targets)), []
+        aligned, table = self.likelihood.align(self.mean, as_tensor(targets, self.columns)), []
         for rows, part in self.parts():
             pairs = zip(part.draws(), part._temperatures(aligned.ndim), strict=False)
             chunks = (self.likelihood.log_prob(d, aligned[rows], t) for d, t in pairs)
@@ -328,12 +333,7 @@ class Prediction:
         torch.Size([5])
         """
         confidence, threshold = self.distribution.confidence, self.held_out.confidence(error)
-        if threshold == math.inf:
-            warnings.warn(
-                f"Nothing is accepted: the held-out examples cannot show an error below {error:g} "
-                "at any threshold. Calibrate on more of them, or allow a larger error.",
-                stacklevel=2,
-            )
+        warn_if_nothing_is_accepted(threshold, error)
         return confidence > threshold.to(confidence)
 
     def unfamiliar(self, false_alarms: float = 0.05) -> Tensor:
@@ -359,7 +359,7 @@ class Prediction:
 
     def conformal_scores(self, targets: Any, key: int = 0) -> Tensor | None:
         """Return what `held_out_scores` holds for these examples, if the likelihood has a way."""
-        aligned = self.likelihood.align(self.mean, as_targets(targets))
+        aligned = self.likelihood.align(self.mean, as_tensor(targets, self.columns))
         return self.distribution.held_out_scores(aligned, key).get("conformal")
 
     def parts(self) -> Iterator[tuple[slice, "Prediction"]]:
@@ -371,7 +371,8 @@ class Prediction:
     def draws(self) -> Iterator[Tensor]:
         """Yield the recombined draws of the outputs, a few at a time: (draws, *mean.shape)."""
         basis = self.basis()
-        return (torch.tensordot(rows, basis, dims=1) for rows in self.tables())
+        combine = full_precision()(torch.tensordot)
+        return (combine(rows, basis, dims=1) for rows in self.tables())
 
     def tables(self) -> Sequence[Tensor]:
         """Return `table` in chunks of a few draws."""
@@ -382,7 +383,10 @@ class Prediction:
         if self.deviations.shape[0] == 1:  # only `plain` has a single sample
             return self.mean[None]
         deviations = self.predictive_deviations[:_MOST_SAMPLES]
-        return torch.cat([deviations, self._offset()[None], self.mean[None]])
+        mean = self.mean
+        if self.rule.offsets is not None:
+            mean = mean + along(mean.new_tensor(self.rule.offsets), self.likelihood.channels)
+        return torch.cat([deviations, self._offset()[None], mean[None]])
 
     def table(self) -> Tensor:
         """Return the coefficients of `basis` in each draw, (draws, terms)."""
@@ -396,11 +400,6 @@ class Prediction:
             return table
         scales = student.scales(len(table), self.dof, table)[:, None]
         return torch.cat([scales * table[:, :-2], table[:, -2:]], dim=1)
-
-
-def as_targets(targets: Any) -> Tensor:
-    """Return a tensor for any array, list or pandas object, where it is."""
-    return targets if isinstance(targets, Tensor) else torch.from_numpy(np.array(targets))
 
 
 def check_level(level: float) -> None:

@@ -10,6 +10,7 @@ For real targets, one random scale may multiply d, e and the noise, which makes 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -34,6 +35,7 @@ class Rule:
     disagreement: float = 0.0  # r^2, over the variance of h - f
     ceiling: float | None = None  # on the variance of a logarithm, such as a rate's
     dof: float | None = None  # the degrees of freedom of that t, where None is a normal
+    offsets: Sequence[float] | None = None  # of each class's logit in every draw, for its base rate
 
     def spread(self, factor: float) -> "Rule":
         """Return the rule that does to deviations `factor` times as large what this does."""

@@ -127,8 +127,11 @@ def test_settings_beside_the_weights_are_skipped_without_being_built(tmp_path, m
     settings |= {"version": torch.__version__, "activation": nn.functional.gelu}
     torch.save({"hyper_parameters": settings, "state_dict": weights}, tmp_path / "c.ckpt")
     monkeypatch.setattr(nn.CrossEntropyLoss, "__setstate__", pytest.fail)
-    found = linlap.load_checkpoint(network(), tmp_path / "c.ckpt")
-    torch.testing.assert_close(found.state_dict(), weights)
+    for allowed in ([], [collections.defaultdict]):  # as torch_geometric allows it
+        with torch.serialization.safe_globals(allowed):
+            found = linlap.load_checkpoint(network(), tmp_path / "c.ckpt")
+            assert set(allowed) <= set(torch.serialization.get_safe_globals())
+        torch.testing.assert_close(found.state_dict(), weights)
 
 
 def test_a_pickled_call_is_refused_and_not_made(tmp_path):

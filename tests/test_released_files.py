@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import linlap
 from linlap import models
@@ -176,3 +177,24 @@ def test_fit_state_of_each_solver(name, tmp_path):
 def test_a_state_of_cg_in_row_space_goes_on_in_weight_space(tmp_path, monkeypatch):
     monkeypatch.setattr(primal, "suits", lambda size: True)
     test_fit_state_of_each_solver("2-cg", tmp_path)
+
+
+@pytest.mark.parametrize("version", [4, 5])
+def test_an_updated_and_calibrated_regression_keeps_its_intervals(version):
+    model = nn.Sequential(nn.Conv1d(1, 2, 1), nn.Tanh(), nn.Conv1d(2, 2, 1))
+    for number, value in enumerate(model.parameters()):
+        value.data = (torch.arange(value.numel()) + number + 1.0).sin().view_as(value)
+    x = (torch.arange(360.0) * 7 % 367 / 100 - 1.8).view(120, 1, 3)
+    y = model(1.2 * x).detach() + (torch.arange(720.0) * 5 % 7 - 3).view(120, 2, 3) / 20
+    posterior = linlap.load(FILES / f"posterior-{version}-regression.safetensors", model)
+    prediction = posterior.predict(2 * x[:2])
+    found = {
+        "interval": torch.stack(prediction.interval(0.9)),
+        "conformal": torch.stack(prediction.interval(0.9, conformal=True)),
+        "log_prob": prediction.log_prob(y[:2]),
+    }
+    for name, expected in posterior.notes.items():
+        torch.testing.assert_close(found[name], torch.tensor(expected), atol=1e-4, rtol=1e-4)
+    if version == 5:
+        with pytest.raises(ValueError, match="fitted on"):
+            posterior.calibrate((x[:60], y[:60]))

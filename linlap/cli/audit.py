@@ -1,6 +1,5 @@
 """`linlap audit`: the training examples as CSV, with the most suspect label first."""
 
-import csv
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,7 +19,7 @@ from linlap.cli.options import (
     option,
     writing,
 )
-from linlap.cli.sheet import cell
+from linlap.cli.sheet import write_rows
 
 
 def audit(
@@ -46,11 +45,10 @@ def audit(
     columns = {"input": examples.names, **dict(_targets(prediction, examples))}
     columns["log_prob"] = log_probs
     with writing(out) as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(columns)
+        write_rows(file, [columns])
         for row in sorted(range(len(examples)), key=log_probs.__getitem__):
             values = (column[row] for column in columns.values())
-            writer.writerow(f"{x:.7g}" if isinstance(x, float) else cell(x) for x in values)
+            write_rows(file, [(float(f"{x:.7g}") if isinstance(x, float) else x for x in values)])
 
 
 def _targets(prediction: Prediction, examples: NamedData) -> Iterator[tuple[str, Any]]:

@@ -4,7 +4,6 @@ import io
 import json
 import os
 import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +32,7 @@ from linlap.export.traced import free_axes
 from linlap.files import storage
 from linlap.laplace.compressing import INPUTS
 from linlap.laplace.posterior import sampled_network
+from linlap.likelihoods.decisions import Wishes
 from linlap.network.inputs import count, map_tensors, take, tensors
 
 _AGREEMENT = 0.01  # relative, between the written program and the module
@@ -93,13 +93,17 @@ def export(
                     "fit with --directions, calibrate that file, and export it as it is.",
                     stacklevel=1,
                 )
-    module = loaded.module(inputs).deciding(
-        level=level,
-        by_class=by_class,
-        error=error,
-        false_alarms=false_alarms,
-        simultaneous=simultaneous,
-    )
+    module = loaded.module(inputs)
+    with warnings.catch_warnings(action="ignore"):  # what it would say is said below
+        module.deciding(
+            level=level,
+            by_class=by_class,
+            error=error,
+            false_alarms=false_alarms,
+            simultaneous=simultaneous,
+        )
+    wishes = Wishes(level, by_class, error, false_alarms, simultaneous)
+    sampled_network(loaded).kept_scores.thresholds(loaded.likelihood, wishes, warn=True)
     if module.obstacle:
         raise ValueError(f"{posterior} cannot be exported. {module.obstacle}")
 
@@ -140,7 +144,7 @@ def _replacing_with_data(path: Path) -> Iterator[Path]:
     """Yield a scratch path. It and its data file, if any, replace `path`'s together, or neither."""
     data = _data_file(path)
     # In a folder, since an ONNX file holds its data file's final name.
-    with tempfile.TemporaryDirectory(prefix=".linlap-", dir=data.parent) as folder:
+    with storage.scratch_folder(data.parent) as folder:
         written, earlier = Path(folder, data.stem), Path(folder, f"{data.name}.earlier")
         moved = False
         try:

@@ -1,15 +1,14 @@
 """Predictions as CSV."""
 
 import csv
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 import torch
 from tqdm.auto import tqdm
 
 from linlap import Prediction
-from linlap.likelihoods.conformal import TooFewExamplesError
 from linlap.likelihoods.decisions import Wishes, decide
 
 _BATCH = 64
@@ -27,28 +26,20 @@ def write_predictions(
     wishes: Wishes | None = None,
 ) -> None:
     """Write a row for each name. `predict` gives the prediction for some of the rows."""
-    writer = csv.writer(file, lineterminator="\n")
     thresholds = None
     for start in tqdm(range(0, len(names), _BATCH), "predicting", disable=not progress, delay=1):
         rows = slice(start, start + _BATCH)
         columns = {"input": names[rows]}
         prediction = predict(rows)
         if thresholds is None:
-            thresholds = _thresholds(prediction, level, wishes or Wishes())
+            # The level also serves plain intervals, so held-out examples need not reach it.
+            thresholds = prediction.held_out.thresholds(
+                prediction.likelihood, wishes or Wishes(), warn=True, usual_level=level
+            )
         columns.update(_columns(prediction, classes, all_classes, level, thresholds))
         if start == 0:
-            writer.writerow(map(cell, columns))
-        writer.writerows(map(cell, row) for row in zip(*columns.values(), strict=True))
-
-
-def _thresholds(prediction: Prediction, level: float, wishes: Wishes) -> dict[str, torch.Tensor]:
-    """The level also serves plain intervals, so held-out examples need not reach it."""
-    found = prediction.held_out.thresholds(prediction.likelihood, wishes)
-    if not wishes.by_class:
-        found.pop("conformal", None)
-        with suppress(TooFewExamplesError):
-            found["conformal"] = prediction.held_out.conformal(level)
-    return found
+            write_rows(file, [columns])
+        write_rows(file, zip(*columns.values(), strict=True))
 
 
 def _columns(
@@ -93,6 +84,12 @@ def _rounded(table: torch.Tensor) -> list[list[float]]:
     digits = 12 if table.dtype == torch.float64 else 7
     columns = table.reshape(len(table), -1).T.tolist()
     return [[float(f"{value:.{digits}g}") for value in column] for column in columns]
+
+
+def write_rows(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
+    """Lines end in a line feed. csv quotes a carriage return only if it is to end lines too."""
+    lines = SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + "\n"))
+    csv.writer(lines).writerows(map(cell, row) for row in rows)
 
 
 def cell(value: Any) -> Any:

@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
-from linlap.data.frames import Layout, as_tensors, columns_of, holds_numbers, is_frame, is_table
+from linlap.arrays import (
+    Layout,
+    as_tensor,
+    as_tensors,
+    columns_of,
+    holds_numbers,
+    is_frame,
+    is_table,
+)
 from linlap.network.inputs import (
     Inputs,
     is_graph,
@@ -23,7 +31,6 @@ from linlap.network.inputs import (
     with_tensors,
 )
 from linlap.network.replicas import Replicas
-from linlap.prediction import as_targets
 
 Pair = tuple[Inputs, Tensor]
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
@@ -36,7 +43,7 @@ def collate(examples: list[Any], labelled: bool = True) -> Any:
         return not labelled and all(isinstance(item, int | float) for item in row)
 
     rows = (tuple(row) if type(row) is list and not is_vector(row) else row for row in examples)
-    return default_collate([as_tensors(row) for row in rows])
+    return default_collate([as_tensors(row, strict=False) for row in rows])
 
 
 def collating(loader: DataLoader, labelled: bool = True) -> Any:
@@ -50,10 +57,10 @@ def split_batch(batch: Any, model: nn.Module, layout: Layout | None = None) -> P
     Frames give the columns that `layout` names.
     """
     if is_graph(batch) and getattr(batch, "y", None) is not None:
-        return map_tensors(lambda tensor: tensor, batch), as_targets(batch.y)
+        return map_tensors(lambda tensor: tensor, batch), as_tensor(batch.y)
     (inputs, targets), layout = _parts(batch, model), layout or Layout()
     inputs = map_tensors(lambda tensor: tensor, as_tensors(inputs, layout.inputs))
-    return _with_decoder_inputs(inputs, as_targets(as_tensors(targets, layout.targets)), model)
+    return _with_decoder_inputs(inputs, as_tensor(targets, layout.targets), model)
 
 
 def layout_of(batch: Any, model: nn.Module) -> Layout:
@@ -138,7 +145,10 @@ def check_unambiguous(batch: Any, model: nn.Module) -> None:
     """Refuse (x, a, b) if the model can take `a` as an optional input: `b` may be the target."""
     if not isinstance(batch, tuple | list) or len(batch) < 3:
         return
-    batch, used = map_tensors(lambda tensor: tensor, as_tensors(batch)), _n_inputs(batch, model)
+    batch, used = (
+        map_tensors(lambda tensor: tensor, as_tensors(batch, strict=False)),
+        _n_inputs(batch, model),
+    )
     if not isinstance(batch[0], Tensor) or not tensors(list(batch[used + 1 :])):
         return
     if len(lengths(batch)) == 1 and -1 not in lengths(batch):

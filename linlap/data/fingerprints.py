@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+from scipy.stats import binom
 from torch import Tensor
 
 from linlap.network.inputs import Inputs, Joined, tensors
+
+# Two sets with the very same counts of so many values, and of so many examples, are one set.
+_FEWEST_KINDS, _FEWEST_EQUAL = 6, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,14 +21,37 @@ class Seen:
     hashes: Tensor  # (examples, 2) in int32: of each input, and of it with its target
     n_targets: float  # the real numbers that were observed
 
-    def occurrences(self, hashes: Tensor, with_targets: bool = False) -> Tensor:
+    def occurrences(self, inputs: Inputs) -> Tensor:
         """Return how often the training data has each of these."""
-        known, hashes = self.hashes[:, int(with_targets)].sort().values, hashes.int()
+        known, hashes = self.hashes[:, 0].sort().values, hash_inputs(inputs).int()
         return torch.searchsorted(known, hashes, right=True) - torch.searchsorted(known, hashes)
+
+    def overlap(self, others: Tensor, with_targets: bool, doubt: float) -> int:
+        """Return about how many of these are training examples, or 0 if chance explains them.
+
+        Take the values that occur exactly twice in the two sets together. If both sets are draws
+        from one distribution, the two copies fall into them at random, however common duplicates
+        are. An overlap puts one copy in each. `doubt` is the chance of a false report.
+        """
+        ours, theirs = (x[:, int(with_targets)] for x in (self.hashes, others))
+        values, places = torch.cat([ours, theirs]).unique(return_inverse=True)
+        old, new = (
+            x.bincount(minlength=len(values)) for x in places.split([len(ours), len(theirs)])
+        )
+        if len(values) >= _FEWEST_KINDS and len(theirs) >= _FEWEST_EQUAL and torch.equal(old, new):
+            return len(theirs)
+        twins, apart = int((old + new == 2).sum()), int(((old == 1) & (new == 1)).sum())
+        chance = 2 * len(ours) * len(theirs) / max(1, len(places) * (len(places) - 1))
+        is_clear = binom.sf(apart - 1, twins, min(chance, 1)) < doubt
+        if not is_clear:
+            return 0
+        # A new example is unseen as often as a training example has no twin (Good and Turing).
+        novelty = int((old == 1).sum()) / len(ours)
+        return max(1, round(len(theirs) - int(new[old == 0].sum()) / novelty))
 
 
 def hash_examples(inputs: Inputs, targets: Tensor, weight: Tensor | None) -> dict[str, Tensor]:
-    """Return int64s by example: of its "inputs", of the "pair" with its target, and of all "data".
+    """Return "data", an int64 for each example, and "seen", the rows of `Seen.hashes` that count.
 
     They guard against mistakes, and not against forgery. Values count as float32. Trailing zeros,
     masked tokens and labels of -100 add nothing, as padding depends on the batch.
@@ -34,11 +61,19 @@ def hash_examples(inputs: Inputs, targets: Tensor, weight: Tensor | None) -> dic
     if isinstance(inputs, Joined):
         # Indices depend on the batch, and rows cannot be traced to their examples.
         values = [x for x in tensors(inputs) if x.is_floating_point() and x.ndim and len(x)]
-        total = _scramble(total)
-        total[0] += (0 in inputs.picks) * sum(_hash_rows(x).sum() for x in values)
-        return {"data": total, "inputs": total[:0], "pair": total[:0]}
-    own = hash_inputs(inputs)
-    return {"data": _scramble(total + own), "inputs": own, "pair": labels + own}
+        total, whole = _scramble(total), sum(_hash_rows(x).sum() for x in values)
+        total[0] += (0 in inputs.picks) * whole
+        own = _scramble(whole + torch.tensor(inputs.picks, device="cpu"))
+    else:
+        own = hash_inputs(inputs).expand_as(labels)
+        total = _scramble(total + own)
+    counts = labelled(targets) & (True if weight is None else weight.cpu().any(1))
+    return {"data": total, "seen": torch.stack([own, labels + own], dim=1)[counts].int()}
+
+
+def labelled(targets: Tensor) -> Tensor:
+    """Return which examples have any target."""
+    return ~((targets == -100) | targets.isnan()).reshape(len(targets), -1).all(1).cpu()
 
 
 def hash_inputs(inputs: Inputs) -> Tensor:

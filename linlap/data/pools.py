@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import data as torch_data
 
-from linlap.data import frames
+from linlap import arrays
 from linlap.data.batches import TARGET_KEYS, collate, collating, split_batch
-from linlap.data.sources import chosen_indices, is_whole, reads_by_index, started
+from linlap.data.samplers import chosen_indices
+from linlap.data.sources import is_whole, reads_by_index, started
 from linlap.network.inputs import Inputs, Joined, count, is_graph, map_tensors, tensors
 from linlap.network.randomness import privately
 
@@ -30,11 +31,11 @@ def is_batched(pool: Any) -> bool:
     """Tell a Dataset, a DataLoader or an iterator from one batch of inputs."""
     if isinstance(pool, Tensor | np.ndarray | Mapping | tuple | list) or is_graph(pool):
         return False
-    return not frames.is_table(pool) and isinstance(pool, Iterable | torch_data.Dataset)
+    return not arrays.is_table(pool) and isinstance(pool, Iterable | torch_data.Dataset)
 
 
 def read_pool(
-    pool: Any, model: nn.Module | None = None, columns: frames.Columns = None, in_turn: bool = False
+    pool: Any, model: nn.Module | None = None, columns: arrays.Columns = None, in_turn: bool = False
 ) -> Iterator[tuple[Sequence[int], Inputs]]:
     """Yield (places, inputs) from inputs, a Dataset, a DataLoader or an iterable of batches.
 
@@ -46,15 +47,15 @@ def read_pool(
             f"Cannot read inputs from a {type(pool).__name__}. Pass a tensor, a Dataset or a "
             "DataLoader."
         )
-    if frames.is_table(pool) or isinstance(pool, Mapping | tuple):
-        pool = frames.as_tensors(pool, columns)
+    if arrays.is_table(pool) or isinstance(pool, Mapping | tuple):
+        pool = arrays.as_tensors(pool, columns)
     if isinstance(pool, Tensor | Mapping | tuple) and tensors(pool):
         inputs = map_tensors(Tensor.detach, pool)
         yield range(count(inputs)), inputs
         return
     places: Sequence[int] = range(2**62)
     if hasattr(pool, "__array__") or (isinstance(pool, list | tuple) and not tensors(pool)):
-        array = np.asarray(pool)
+        array = np.asanyarray(pool)
         pool = (array[start : start + _BATCH] for start in range(0, len(array), _BATCH))
     elif isinstance(pool, torch_data.IterableDataset):
         pool = torch_data.DataLoader(
@@ -67,7 +68,11 @@ def read_pool(
     start = 0
     for batch in privately(started(pool)):
         inputs = _without_labels(
-            map_tensors(Tensor.detach, frames.as_tensors(batch, columns)), model or nn.Identity()
+            map_tensors(
+                Tensor.detach,
+                arrays.as_tensors(batch, columns, strict=isinstance(batch, np.ndarray)),
+            ),
+            model or nn.Identity(),
         )
         yield places[start : start + count(inputs)], inputs
         start += count(inputs)
@@ -103,8 +108,10 @@ def has_targets(data: Any, example: Inputs) -> tuple[bool, Any]:
     Also return the data, since a look at a stream takes its first batch.
     """
     example = example.whole if isinstance(example, Joined) else example
-    if isinstance(data, Tensor | np.ndarray) or frames.is_table(data):
+    if isinstance(data, Tensor | np.ndarray) or arrays.is_table(data):
         return False, data
+    if isinstance(data, list) and arrays.holds_rows(data) and isinstance(example, Tensor):
+        return np.shape(data[0]) != example.shape[1:], data
     if is_whole(data) or is_graph(data):
         first = data
     elif reads_by_index(data):
@@ -141,6 +148,6 @@ def _holds_targets(item: Any, example: Inputs) -> bool:
     if not isinstance(example, tuple | list) or len(item) != len(example):
         return True
     # The model's several inputs, unless one that is optional has given its place to the targets.
-    given, usual = tensors(frames.as_tensors(tuple(item))), tensors(example)
+    given, usual = tensors(arrays.as_tensors(tuple(item), strict=False)), tensors(example)
     missing_axes = {b.ndim - a.ndim for a, b in zip(given, usual, strict=False)}
     return isinstance(item[0], tuple | list | Mapping) or len(missing_axes) > 1

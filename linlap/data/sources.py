@@ -6,9 +6,10 @@ looked up by its index, and padding that depends on the batch stays the same.
 
 import math
 import tempfile
+import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import data as torch_data
 
-from linlap.data import frames
+from linlap import arrays
+from linlap.arrays import Layout
+from linlap.data import graphs
 from linlap.data.batches import (
     Pair,
     check_unambiguous,
@@ -30,26 +33,14 @@ from linlap.data.batches import (
     split_batch,
     unpack,
 )
-from linlap.data.frames import Layout
+from linlap.data.samplers import check_count, chosen_indices
 from linlap.network.inputs import Joined, count, is_graph, lengths, take, tensors
 from linlap.network.randomness import PrivateRandomness, privately
 from linlap.runtime import seeding
-from linlap.runtime.memory import host_memory
 
 _EMPTY = "The data is empty. Check its path, its filters and that an iterator is not used up."
 SIZE_SAMPLE = 64  # examples whose sizes are taken to show those of all the data
-_BYTES_TO_LIST = 64  # for an example: its place in a shuffled list, and in its batch
 _GRAPHS = 16  # in a joined batch: each row of the Jacobian runs all of them
-
-
-def check_count(n_examples: int) -> int:
-    """Refuse more examples than there is memory to list."""
-    if (needed := _BYTES_TO_LIST * n_examples) > host_memory():
-        raise MemoryError(
-            f"The data has {n_examples:,} examples, and listing them would take "
-            f"{needed / 2**30:,.0f} GiB. Pass a torch.utils.data.Subset of those that are distinct."
-        )
-    return n_examples
 
 
 class Source(ABC):
@@ -219,27 +210,8 @@ def reads_by_index(data: Any) -> bool:
     )
 
 
-def chosen_indices(loader: torch_data.DataLoader) -> Sequence[int]:
-    """Return each example that the loader can yield, once, whatever its order or drop_last."""
-    batches: Any = loader.batch_sampler
-    sampler = batches.sampler if type(batches) is torch_data.BatchSampler else None
-    if isinstance(sampler, torch_data.WeightedRandomSampler):
-        return sampler.weights.nonzero()[:, 0].tolist()
-    if isinstance(sampler, torch_data.RandomSampler | torch_data.SequentialSampler):
-        return range(len(sampler.data_source))
-    if isinstance(sampler, torch_data.DistributedSampler):
-        return range(len(loader.dataset))  # type: ignore[arg-type]
-    check_count(len(sampler) if isinstance(sampler, Sized) else 0)
-    drawn: Iterable[Any] = (
-        (index for batch in batches for index in batch) if sampler is None else sampler
-    )
-    return sorted(
-        {int(index) if isinstance(index, Tensor) else index for index in privately(drawn)}
-    )
-
-
 class StreamSource(Source):
-    """An iterable of batches, read once into a temporary folder.
+    """An iterable of batches, read once into a file with no name, which no kill leaves behind.
 
     The solvers must meet the same batches again, and a stream may shuffle or run only once.
     """
@@ -251,9 +223,12 @@ class StreamSource(Source):
         joined: bool = False,
         layout: Layout | None = None,
     ) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="linlap-")
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts = [0]
         self._batches, self._model, self.joined = batches, model, joined
         self._spooled: list[tuple[Pair, int]] = []
+        self._chosen: dict[int, Tensor] = {}  # the nodes that count, where not all do
         for batch in privately(started(batches)):
             if not self._spooled:
                 check_unambiguous(batch, model)
@@ -261,18 +236,28 @@ class StreamSource(Source):
             pair = split_batch(batch, model, self.layout)
             self.joined |= _is_joined(pair)
             if size := len(torch.atleast_1d(pair[1])) if self.joined else count(pair):
-                self._file(len(self._spooled)).write_bytes(pack(pair))
+                self._starts.append(self._starts[-1] + self._file.write(pack(pair)))
                 self._spooled.append((skeleton(pair), size))
-        self.n_examples = sum(size for _, size in self._spooled)
+        self.n_examples = self.n_rows
+
+    @property
+    def n_rows(self) -> int:
+        return sum(size for _, size in self._spooled)
+
+    def apply_mask(self, name: str) -> None:
+        """Leave out the nodes of each graph that do not count under the mask of this name."""
+        for number, (structure, size) in enumerate(self._spooled):
+            pair = unpack(self._bytes(number), structure) if is_graph(structure[0]) else None
+            if pair and (chosen := graphs.chosen_nodes(pair, name)) is not None:
+                self._chosen[number] = chosen
+                self.n_examples -= size - len(chosen)
 
     def check_order(self) -> None:
         with PrivateRandomness(seed=None):
             again = iter(self._batches)
             first = None if again is self._batches else next(again, None)
-        if (
-            first is not None
-            and pack(split_batch(first, self._model, self.layout)) != self._file(0).read_bytes()
-        ):
+        pair = None if first is None else split_batch(first, self._model, self.layout)
+        if pair and pack(pair) != self._bytes(0):
             raise ValueError(
                 "This data comes in another order each time, so values for each example cannot be "
                 "matched to it. Turn its shuffling off, or pass a Dataset or a plain DataLoader."
@@ -282,13 +267,15 @@ class StreamSource(Source):
         self.check_order()
         super().weigh(weight)
 
-    def _file(self, number: int) -> Path:
-        return Path(self._folder.name) / f"{number}.safetensors"
+    def _bytes(self, number: int) -> bytes:
+        self._file.seek(self._starts[number])
+        return self._file.read(self._starts[number + 1] - self._starts[number])
 
     def arrange(self, batch_size: int, shuffle: bool = True) -> None:
         self._places, self.members, start = [], [], 0
         for number, (_, size) in enumerate(self._spooled):
-            for members in torch.arange(size, device="cpu").split(batch_size):
+            chosen = self._chosen.get(number, torch.arange(size, device="cpu"))
+            for members in chosen.split(batch_size) if len(chosen) else ():
                 self._places.append((number, members))
                 self.members.append(start + members)
             start += size
@@ -297,7 +284,7 @@ class StreamSource(Source):
         for index in order:
             number, members = self._places[index]
             structure, size = self._spooled[number]
-            inputs, targets = unpack(self._file(number).read_bytes(), structure)
+            inputs, targets = unpack(self._bytes(number), structure)
             inputs = Joined.of(inputs, size) if self.joined else inputs
             yield take((inputs, torch.atleast_1d(targets)), members)
 
@@ -312,12 +299,17 @@ def _is_joined(pair: Pair) -> bool:
     )
 
 
-def open_source(data: Any, model: nn.Module, layout: Layout | None = None) -> Source:
+def open_source(
+    data: Any, model: nn.Module, layout: Layout | None = None, mask: str = graphs.TRAIN
+) -> Source:
     """Open a DataLoader, a Dataset, (inputs, targets) or an iterable of batches.
 
-    Frames give the columns that `layout` names, which is that of an earlier fit.
+    Frames give the columns that `layout` names, which is that of an earlier fit. Of a graph, the
+    nodes count that its `mask` marks.
     """
     source = _open(data, model, layout)
+    if isinstance(source, StreamSource):
+        source.apply_mask(mask)
     if not source.n_examples:
         raise ValueError(_EMPTY)
     return source
@@ -326,7 +318,7 @@ def open_source(data: Any, model: nn.Module, layout: Layout | None = None) -> So
 def _open(data: Any, model: nn.Module, layout: Layout | None) -> Source:
     if is_graph(data):
         return StreamSource([data], model)
-    if frames.is_table(data):
+    if arrays.is_table(data):
         raise TypeError("Say which columns are the inputs and which the targets: pass (X, y).")
     if is_whole(data):
         check_unambiguous(data, model)
@@ -380,14 +372,14 @@ def is_whole(data: Any) -> bool:
     targets = data[1]
     if isinstance(targets, list):  # in a list of examples it would be one, as [x, y]
         flat = all(isinstance(y, int | float) for y in targets)
-        return flat or ((isinstance(data, tuple) or len(data) == 2) and frames.holds_rows(targets))
-    return isinstance(targets, Tensor | np.ndarray) or frames.is_table(targets)
+        return flat or ((isinstance(data, tuple) or len(data) == 2) and arrays.holds_rows(targets))
+    return isinstance(targets, Tensor | np.ndarray) or arrays.is_table(targets)
 
 
 def _is_batch(item: Any, model: nn.Module) -> bool:
     if is_graph(item):
         return True
-    item = frames.as_tensors(tuple(item) if isinstance(item, list) else item)
+    item = arrays.as_tensors(tuple(item) if isinstance(item, list) else item, strict=False)
     parts = item.values() if isinstance(item, Mapping) else item
     found = lengths(item)
     scalars = any(isinstance(part, int | float | np.number) for part in parts)

@@ -180,16 +180,14 @@ def last_layer(network: Network, example: Inputs) -> str:
     linear = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
     recorder = Recorder(linear)
     outputs, calls = network(example, wrappers=recorder.wrappers), recorder.calls
-    if not calls:
-        raise ValueError(_UNSUITED)
-    name, features = calls[-1]
-    own = dict(model.get_submodule(name).named_parameters())
     holders = [x for _, x in model.named_parameters(remove_duplicate=False)]
-    if not (
-        list(own) in (["weight"], ["weight", "bias"])
-        and torch.equal(F.linear(features, *own.values()).flatten(), outputs.flatten())
-        and sum(x is own["weight"] for x in holders) == 1
-        and sum(call[0] == name for call in calls) == 1
-    ):
-        raise ValueError(_UNSUITED)
-    return name
+    for name, features in reversed(calls):  # another head may come after it
+        own = dict(model.get_submodule(name).named_parameters())
+        if (
+            list(own) in (["weight"], ["weight", "bias"])
+            and torch.equal(F.linear(features, *own.values()).flatten(), outputs.flatten())
+            and sum(x is own["weight"] for x in holders) == 1
+            and sum(call[0] == name for call in calls) == 1
+        ):
+            return name
+    raise ValueError(_UNSUITED)

@@ -11,23 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from linlap.data import frames
+from linlap import arrays
 from linlap.export.compression import Compression
 from linlap.export.traced import Traced, UntraceableError
 from linlap.likelihoods import Likelihood
-from linlap.likelihoods.decisions import Wishes, decide
+from linlap.likelihoods.decisions import Wishes, decide, warn_if_nothing_is_accepted
 from linlap.network.features import FeatureLayer, recording
 from linlap.network.inputs import (
     Inputs,
     Joined,
     count,
+    floating_like,
     is_graph,
     map_tensors,
     take,
     tensors,
     with_tensors,
 )
-from linlap.network.modes import isolated
+from linlap.network.modes import isolated, unrounded
 from linlap.network.network import Network
 from linlap.network.signature import ON_ANY_DEVICE
 from linlap.prediction import Prediction
@@ -44,7 +45,7 @@ class Served(Protocol):
     @property
     def likelihood(self) -> Likelihood: ...
     @property
-    def columns(self) -> frames.Layout: ...
+    def columns(self) -> arrays.Layout: ...
     @property
     def samples(self) -> Tensor: ...
     @property
@@ -85,7 +86,7 @@ class PosteriorModule(nn.Module):
         example = (
             network.example
             if example is None
-            else frames.as_tensors(example, served.columns.inputs)
+            else arrays.as_tensors(example, served.columns.inputs)
         )
         if example is not None:
             try:
@@ -121,6 +122,8 @@ class PosteriorModule(nn.Module):
         """
         wishes = Wishes(level, by_class, error, false_alarms, simultaneous)
         limits = self._held_out.thresholds(self._served.likelihood, wishes)
+        if error is not None:
+            warn_if_nothing_is_accepted(limits["accepted"], error)
         self.thresholds = nn.Module()
         for name, limit in limits.items():
             self.thresholds.register_buffer(name, limit.to(self.like, copy=True))
@@ -216,12 +219,15 @@ class PosteriorModule(nn.Module):
     def _settings(self) -> AbstractContextManager[Any]:
         if torch.compiler.is_exporting():
             return _WithoutMeans()
+        if not torch.compiler.is_compiling():
+            return unrounded(self.like.device)
         device = self.like.device.type
         lowered = device != "meta" and torch.is_autocast_enabled(device)
         return torch.autocast(device, enabled=False) if lowered else nullcontext()
 
     def _prepared(self, inputs: Inputs) -> Inputs:
-        return map_tensors(self._placed, frames.as_tensors(inputs, self._served.columns.inputs))
+        inputs = arrays.as_tensors(inputs, self._served.columns.inputs)
+        return map_tensors(self._placed, floating_like(inputs, self._served.network.example))
 
     def _placed(self, x: Tensor) -> Tensor:
         device, dtype = self.like.device, self.like.dtype if x.is_floating_point() else x.dtype

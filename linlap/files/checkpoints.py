@@ -5,8 +5,9 @@ import json
 import pickle
 import re
 import zipfile
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -101,18 +102,29 @@ def _read(path: Path) -> tuple[Any, list[str]]:
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path), []
-        names = _USUAL_SETTINGS
-        if zipfile.is_zipfile(path):
-            found = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            names = sorted(filter(_SETTINGS.fullmatch, found))
-        stand_ins: list[Any] = [
-            (_AnyDict if name.lower().endswith("dict") else _Skipped, name) for name in names
-        ]
-        with torch.serialization.safe_globals(stand_ins):
-            return torch.load(path, map_location="cpu", weights_only=True), names
+        with _without_real_defaultdict():
+            names = _USUAL_SETTINGS
+            if zipfile.is_zipfile(path):
+                found = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+                names = sorted(filter(_SETTINGS.fullmatch, found))
+            stand_ins: list[Any] = [
+                (_AnyDict if name.lower().endswith("dict") else _Skipped, name) for name in names
+            ]
+            with torch.serialization.safe_globals(stand_ins):
+                return torch.load(path, map_location="cpu", weights_only=True), names
     except (*_UNREADABLE, ValueError) as error:
         pickled = re.search(r"GLOBAL (\S+)|(?i:torchscript) \w+", str(error))
         raise _refusal(path, pickled and (pickled[1] or pickled[0])) from error
+
+
+@contextmanager
+def _without_real_defaultdict() -> Iterator[None]:
+    """torch_geometric allows the class when it is imported, though torch cannot fill one."""
+    with ExitStack() as stack:
+        if defaultdict in torch.serialization.get_safe_globals():
+            with torch.serialization.safe_globals([defaultdict]):  # which removes it as it ends
+                stack.callback(torch.serialization.add_safe_globals, [defaultdict])
+        yield
 
 
 def _refusal(path: Path, pickled: str | None) -> ValueError:

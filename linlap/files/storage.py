@@ -4,14 +4,18 @@ import errno
 import hashlib
 import json
 import os
+import platform
 import re
-import secrets
+import shutil
 import tempfile
+import time
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -20,6 +24,7 @@ from torch import Tensor
 _CHECKSUM = "linlap sha256"
 _DESCRIPTION = ("format", "version", "record")  # all the metadata of files that have no checksum
 _LISTED = 5  # files that a message names
+_ABANDONED = 24 * 3600  # seconds, after which another machine's scratch folder is in use no more
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -67,22 +72,35 @@ def _no_room(path: Path, cause: OSError) -> OSError:
 def replacing(path: str | Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only if the block ends without an error."""
     path = check_writable(path).resolve()
-    scratch = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
     try:
-        scratch.touch()
-        # safetensors would leave a file that only its owner can read.
-        permissions = (path if path.exists() else scratch).stat().st_mode
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.chmod(permissions)
-        scratch.replace(path)
+        with scratch_folder(path.parent) as folder:
+            scratch = folder / path.name
+            scratch.touch()
+            # safetensors would leave a file that only its owner can read.
+            permissions = (path if path.exists() else scratch).stat().st_mode
+            yield scratch
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
+            scratch.chmod(permissions)
+            scratch.replace(path)
     except OSError as error:
         if error.errno in _NO_ROOM:
             raise _no_room(path, error) from error
         raise
-    finally:
-        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield a hidden folder that is removed afterwards. First remove those that a kill has left."""
+    host = f"{zlib.crc32(platform.node().encode()):08x}"
+    for folder in parent.glob(".linlap-*-*-*"):
+        with suppress(OSError, ValueError):  # another process removes it, or it is not ours
+            _, owner, process, _ = folder.name.split("-")
+            is_dead = not psutil.pid_exists(int(process)) and owner == host
+            if is_dead or time.time() - folder.stat().st_mtime > _ABANDONED:
+                shutil.rmtree(folder)
+    with tempfile.TemporaryDirectory(prefix=f".linlap-{host}-{os.getpid()}-", dir=parent) as name:
+        yield Path(name)
 
 
 def write(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linlap.data.frames import as_tensors
+from linlap.arrays import as_tensor
 from linlap.gp.inputs import check_room
 from linlap.kernels.devices import on_working_device
 
@@ -18,10 +18,7 @@ def class_targets(labels: Any, n_classes: int | None = None) -> Tensor:
     >>> linlap.gp.class_targets([1], n_classes=3)
     tensor([[-0.1000,  0.9000, -0.1000]], dtype=torch.float64)
     """
-    labels = as_tensors(labels)
-    labels = on_working_device(
-        labels if isinstance(labels, Tensor) else torch.as_tensor(labels, device="cpu")
-    )
+    labels = on_working_device(as_tensor(labels))
     if labels.ndim != 1 or not len(labels) or (labels != labels.long()).any() or labels.min() < 0:
         raise ValueError("labels must be a vector of class numbers that count from 0.")
     n_classes = n_classes or int(labels.max()) + 1

@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from linlap.data.frames import is_frame
+from linlap.arrays import as_tensor, is_frame, is_table
 from linlap.gp.fitting import fit
 from linlap.gp.inputs import as_points, names_of
 from linlap.gp.posterior import with_columns
@@ -78,4 +78,10 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
 
 def _on_host(values: Any) -> Any:
-    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else values
+    """scikit-learn would drop a mask, and read dates as their ticks."""
+    if is_table(values):
+        as_tensor(values)  # only to check it, since scikit-learn keeps the columns' names
+    is_array = isinstance(values, np.ndarray) and (np.ma.isMA(values) or values.dtype.kind in "Mm")
+    if is_array or isinstance(values, torch.Tensor):
+        return as_tensor(values).detach().cpu().numpy()
+    return values

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from linlap.data.frames import Columns, as_tensors, columns_of, is_frame, is_table
+from linlap.arrays import Columns, as_tensor, columns_of, is_frame, is_table
 from linlap.kernels.base import Kernel, in_any_precision
 from linlap.kernels.devices import on_working_device
 from linlap.likelihoods import Gaussian
+from linlap.network.modes import unrounded
 from linlap.runtime import seeding
 from linlap.runtime.memory import available_memory
 from linlap.runtime.processes import ALONE, ProcessGroup
@@ -26,7 +26,7 @@ _SMALL_BYTES = 2**26  # less is not worth the time that asking for the free memo
 @contextmanager
 def computing(device: torch.device) -> Iterator[None]:
     """Undo the caller's inference mode and autocast, and record no gradients."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with torch.inference_mode(False), torch.no_grad(), unrounded(device):
         yield
 
 
@@ -45,7 +45,7 @@ def _in_order(table: Any, columns: Columns) -> Tensor:
         labels = table.index
         if set(columns["columns"]) <= set(map(str, labels)) and labels.dtype.kind not in "iu":
             table = table.to_frame().T
-    return as_tensors(table, columns)
+    return as_tensor(table, columns)
 
 
 def as_floats(values: Any, name: str, columns: Columns = None) -> Tensor:
@@ -53,20 +53,9 @@ def as_floats(values: Any, name: str, columns: Columns = None) -> Tensor:
 
     A frame gives these `columns`, if there are any.
     """
-    if is_table(values):
-        values = _in_order(values, columns).numpy()
-    elif isinstance(values, list | tuple) and values and all(map(torch.is_tensor, values)):
-        if len({row.shape for row in values}) > 1:
-            raise ValueError(f"The rows of the {name} differ in shape. Give them all one shape.")
-        values = torch.stack(list(values))
-    if not isinstance(values, Tensor):
-        try:
-            array = np.asarray(values)
-            values = torch.from_numpy(array.astype("f4" if array.dtype == "f4" else "f8", "C"))
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"The {name} must be numbers, in rows of one length ({error}). Encode any text."
-            ) from error
+    values = _in_order(values, columns) if is_table(values) else as_tensor(values)
+    if values.is_complex():
+        raise ValueError(f"The {name} are complex. Give their two parts as separate columns.")
     single = values.is_floating_point() and values.dtype != torch.float64
     values = torch.atleast_1d(on_working_device(values))
     values = values.to(torch.float32 if single else torch.float64)
@@ -75,7 +64,8 @@ def as_floats(values: Any, name: str, columns: Columns = None) -> Tensor:
     if not values.isfinite().all():
         row = int((~values.isfinite()).nonzero()[0, 0])
         raise ValueError(
-            f"The {name} contain NaN or infinity, first in row {row}. Remove or fill in such rows."
+            f"The {name} contain NaN or infinity, or masked entries, first in row {row}. "
+            "Remove or fill in such rows."
         )
     return values
 
@@ -112,9 +102,8 @@ def names_of(values: Any) -> Columns:
 
 def as_noise(noise_std: Any, x: Tensor) -> Tensor | float | None:
     """Return None, one level, or a private copy of each point's in float64."""
-    given = noise_std.cpu() if isinstance(noise_std, Tensor) else as_tensors(noise_std)
     with torch.device("cpu"):  # the default device may have no float64
-        level = Gaussian(given).noise_std
+        level = Gaussian(noise_std).noise_std
     if level is None or isinstance(level, float):
         return level
     levels = x.new_tensor(level, dtype=torch.float64)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from linlap.acquisition import acquire
-from linlap.data.frames import Columns, is_table
+from linlap.arrays import Columns, is_table
 from linlap.data.pools import read_pool
 from linlap.files import migrations
 from linlap.files.states import StateFile
@@ -24,6 +24,7 @@ from linlap.kernels.devices import working_device
 from linlap.kernels.tiling import tiled
 from linlap.likelihoods import Gaussian
 from linlap.metrics import Score
+from linlap.network.modes import unrounded
 from linlap.prediction import Prediction
 from linlap.runtime import processes, seeding, transforms
 from linlap.solvers.interface import Record
@@ -166,7 +167,7 @@ class Posterior:
         shared = self._model.units is None
         with torch.device("cpu"):  # the default device may have no float64
             noise = Gaussian(self.noise_std if shared else self.output_noise_std.tolist(), shared)
-        with torch.autocast(self._x.device.type, enabled=False):
+        with unrounded(self._x.device):
             return Prediction.joined([self._predict(part, noise) for part in x.split(1024)])
 
     def mean(self, x: Any) -> Tensor:
@@ -174,7 +175,7 @@ class Posterior:
         if isinstance(x, Tensor) and transforms.is_transformed(x):
             return transforms.by_example(lambda plain: [self.mean(plain)], x)[0]
         x = self._points(x)
-        with torch.autocast(self._x.device.type, enabled=False):
+        with unrounded(self._x.device):
             means = sparse_cross(self.kernel, self._means, self._x, x.to(self._x)).T
         means = means + self._model.mean
         return means.reshape(len(x), *self._model.y.shape[1:]).to(x.dtype)
@@ -250,7 +251,13 @@ class Posterior:
                 deviations = deviations * (variance / (deviations.square().mean(0) + 1e-30)).sqrt()
         mean = (values[count:].T + self._model.mean).to(scales).reshape(shape)
         deviations = self._for_each_output(deviations.to(scales)) * scales
-        return Prediction(mean, deviations.reshape(-1, *shape), noise, known_variance=known)
+        return Prediction(
+            mean,
+            deviations.reshape(-1, *shape),
+            noise,
+            known_variance=known,
+            columns=self._model.y_columns,
+        )
 
     def _variance_function(self) -> Variance:
         if self._variance is None:

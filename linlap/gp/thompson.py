@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linlap.data.frames import Columns
+from linlap.arrays import Columns
 from linlap.gp import inputs
 from linlap.gp.fitting import fit
 from linlap.gp.posterior import Posterior, sample_values, with_columns

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from linlap.arrays import as_tensor
 from linlap.kernels.devices import working_device
 from linlap.kernels.tiling import tile_side, tiled
 from linlap.likelihoods.targets import as_numbers
@@ -299,8 +299,9 @@ def _operand(other: Any) -> Kernel:
 
 def as_rows(x: Any) -> Tensor:
     """Return floating-point points, one to a row. A vector is that many points on a line."""
-    if not isinstance(x, Tensor):  # as_tensor would move a tensor to the default device
-        x = torch.as_tensor(np.array(x) if hasattr(x, "__array__") else x, device="cpu")
+    is_list, x = isinstance(x, list | tuple | float), as_tensor(x)
+    if is_list and x.is_floating_point():
+        x = x.to(torch.get_default_dtype())
     if not x.is_floating_point():
         x = x.double() if working_device(x.device) == x.device else x.float()
     return x.reshape(-1, 1) if x.ndim < 2 else x.flatten(1)

@@ -9,15 +9,31 @@ import torch
 from torch import Tensor
 
 from linlap import calibration
+from linlap.data import graphs
+from linlap.data.fingerprints import Seen, hash_examples
 from linlap.data.pools import has_targets, is_batched, read_pool
 from linlap.laplace.deferred import one_token_each
 from linlap.laplace.sampled import SampledNetwork
 from linlap.network.inputs import Inputs, count, is_graph
 from linlap.prediction import Prediction
+from linlap.runtime.memory import available_memory
+from linlap.runtime.processes import ProcessGroup
+
+_DOUBT = 1e-4  # the chance that held-out data with natural duplicates is refused, at most
+# Shares of the held-out examples that may be training examples. Public data sets have up to the
+# first, a guarantee can be off by no more than the second, and the third is too much to be a sample
+# of a set that has less.
+_UNSEEN_SHARE, _BEARABLE_SHARE, _PLAIN_SHARE = 0.01, 0.05, 0.5
+_COPIES = 4  # of the held-out samples: as predicted, in halves, and under a rule that is tried
 
 
 def calibrate(
-    sampled: SampledNetwork, data: Any, objective: str, progress: bool, distributed: bool | None
+    sampled: SampledNetwork,
+    seen: Seen | None,
+    data: Any,
+    objective: str,
+    progress: bool,
+    distributed: bool | None,
 ) -> SampledNetwork:
     calibration.check_objective(objective)
     labelled, data = has_targets(data, sampled.network.example)
@@ -25,20 +41,53 @@ def calibrate(
         _check_without_labels(sampled, objective)
         data = _with_placeholders(sampled, data)
     pairs: list[tuple[Prediction, Tensor]] = []
+    hashes: list[Tensor] = []
+    if not labelled and sampled.network.takes_joined:  # from which no node can be taken out
+        seen = None
     with (
         sampled.joining(distributed, "calibrate", labelled) as group,
-        sampled.held_out(data, group, progress) as (batches, _),
+        sampled.held_out(data, group, progress, graphs.VALIDATION) as (batches, n_examples),
     ):
         for key, (x, y) in enumerate(batches):
+            hashes.append(hash_examples(x, y, None)["seen"])
+            if key.bit_count() == 1:  # which spares the predictions of a plain mistake
+                _check_overlap(seen, hashes, labelled, is_early=True)
             sampled = sampled if pairs else sampled.with_features(x)
             prediction = sampled.linearise(x, group=group)
             pair = prediction, y if labelled else _guesses(prediction, x)
             pairs.append(one_token_each(*pair, key) if sampled.likelihood.is_large else pair)
+            if not key:
+                _check_room(pairs[0][0], n_examples, group)
+    _check_overlap(seen, hashes, labelled, is_early=False)
     if labelled:
         tuned = calibration.calibrate(pairs, objective)
     else:
         tuned = calibration.calibrate_unlabelled(pairs, sampled.fitted.baseline)
     return replace(sampled, calibration=tuned, temperature=tuned.temperature, spread=tuned.spread)
+
+
+def _check_overlap(seen: Seen | None, hashes: list[Tensor], labelled: bool, is_early: bool) -> None:
+    read = torch.cat(hashes)
+    shared = seen.overlap(read, labelled, _DOUBT**2 if is_early else _DOUBT) if seen else 0
+    found = (
+        f"About {shared:,} of the {len(read):,} examples read are in the data that the posterior "
+        "was fitted on, which is far more than chance would give. The network does better on its "
+        "training data than on new inputs, so {}. Calibrate on examples that training has not seen."
+    )
+    if shared > (_PLAIN_SHARE if is_early else _BEARABLE_SHARE) * len(read):
+        raise ValueError(found.format("no guarantee would hold"))
+    if shared > _UNSEEN_SHARE * len(read) and not is_early:
+        warnings.warn(found.format("each guarantee may be off by that share"), stacklevel=4)
+
+
+def _check_room(first: Prediction, n_examples: int, group: ProcessGroup) -> None:
+    each = _COPIES * first.deviations[:, 0].numel() * first.deviations.itemsize
+    if each * n_examples > (free := available_memory(first.mean.device, group)):
+        raise MemoryError(
+            f"Calibrating on {n_examples:,} examples needs about {each * n_examples / 2**30:,.2f} "
+            f"GiB for their samples, and {free / 2**30:.2f} GiB is free. Pass at most "
+            f"{int(free // each):,} of them, or fit with fewer samples."
+        )
 
 
 def _check_without_labels(sampled: SampledNetwork, objective: str) -> None:

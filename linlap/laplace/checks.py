@@ -1,8 +1,9 @@
 """Quick checks, on a few examples, that the model and the data are what the method assumes."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from linlap.data.sources import Source
 from linlap.likelihoods import Likelihood
+from linlap.likelihoods.targets import along
 from linlap.network import selection
 from linlap.network.autograd import close
-from linlap.network.inputs import Inputs, count, take, tensors
+from linlap.network.inputs import Inputs, count, floating_like, take, tensors, with_tensors
 from linlap.network.network import Network, numbers
 from linlap.runtime import seeding
 
@@ -22,6 +24,9 @@ _FAR, _TRIALS = 10, 4  # moves of the weights, which would take logits out of [0
 # Labels that are needed to judge the accuracy, and after which the warning need not wait.
 _FEW_LABELS, _ENOUGH_LABELS = 50, 1000
 _MIXED_BATCHES = 8  # a stream may be sorted by class
+# Training has made the right meaning the most probable. Another must beat it by this many nats in
+# all, and by this many for each target.
+_CLEAR_GAIN, _GAIN_FOR_EACH = 10.0, 0.05
 _NEAR_CHANCE = 0.1  # of the way from chance to no errors; also the least room for that
 
 
@@ -41,6 +46,19 @@ def check_no_augmentation(source: Source) -> None:
 
 def _same(one: Tensor, other: Tensor) -> bool:
     return torch.allclose(numbers(one), numbers(other), 0, 0, equal_nan=True)
+
+
+def as_the_model_takes(network: Network, inputs: Inputs) -> Inputs:
+    """Return the inputs, with whole numbers as floats if the model runs only on those."""
+    leaves = tensors(inputs)
+    whole = [i for i, x in enumerate(leaves) if not (x.is_floating_point() or x.is_complex())]
+    for places in ([], whole, *([place] for place in whole)) if whole else ():
+        floats = (x.to(network.dtype) if i in places else x for i, x in enumerate(leaves))
+        trial = floating_like(inputs, with_tensors(inputs, floats))
+        with suppress(RuntimeError, TypeError, IndexError, KeyError, AttributeError):
+            network(trial)
+            return trial
+    return inputs
 
 
 def checked_outputs(network: Network, inputs: Inputs) -> Tensor:
@@ -128,6 +146,36 @@ def warn_of_merged_adapters(network: Network, by_default: bool) -> None:
                 stacklevel=4,
             )
             return
+
+
+class ReadingWatch:
+    """Adds up how much better the training targets fit each other meaning of the outputs."""
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        self._likelihood, self._count = likelihood, 0.0
+        self._gains: dict[str, float] = defaultdict(float)
+
+    def add(self, outputs: Tensor, targets: Tensor, weight: Tensor | None) -> None:
+        likelihood = self._likelihood
+        if not (others := likelihood.other_readings(outputs, targets)):
+            return
+        own, counted = likelihood.log_prob(outputs[None], targets), likelihood.observed(targets)
+        if weight is not None:
+            counted = counted & along(weight.any(1), -counted.ndim)
+        self._count += float(counted.sum())
+        for remedy, values in others.items():
+            self._gains[remedy] += float((values - own)[0].where(counted, 0).double().sum())
+
+    def finish(self) -> None:
+        least = max(_CLEAR_GAIN, _GAIN_FOR_EACH * self._count)
+        if better := [(gain, remedy) for remedy, gain in self._gains.items() if gain > least]:
+            gain, remedy = max(better)
+            warnings.warn(
+                "The likelihood does not fit the outputs, so the intervals may be far off. The "
+                f"training targets are {gain / self._count:.2g} nats each more probable if the "
+                f"outputs are read {remedy}.",
+                stacklevel=2,
+            )
 
 
 class ChanceWatch:

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from tqdm.auto import tqdm
 
 from linlap.data.batches import split_batch
-from linlap.data.fingerprints import hash_inputs
 from linlap.data.pools import read_pool
-from linlap.data.sources import chosen_indices, reads_by_index
+from linlap.data.samplers import chosen_indices
+from linlap.data.sources import reads_by_index
 from linlap.export import compression
 from linlap.laplace.files import FitRecord
 from linlap.laplace.sampled import SampledNetwork
@@ -24,14 +24,13 @@ from linlap.network.inputs import Inputs, count, joined, take, tensors
 from linlap.network.modes import isolated
 from linlap.prediction import Prediction
 from linlap.runtime import seeding
+from linlap.runtime.precision import full_precision
 
 INPUTS = 1024  # that are used: many times the features of a small network's last layer
 _FEWEST_INPUTS = 32  # below which no variance can be matched to better than a quarter
 _NUMBERS = 2**24  # in their deviations, of which a few copies are held in float64
 _BATCH = 64
-_LEAST_FREEDOM = (
-    1e-3  # of the targets less gamma, which is all rounding where they are interpolated
-)
+_LEAST_FREEDOM = 1e-8  # one less the leverage. Below this the samples hold only float32's rounding.
 # A ResNet's ReLUs leave 1 to 2% in a finite difference, and 64 samples leave 9% in a deviation.
 _DIFFERENCE_ERROR = 0.03
 
@@ -48,6 +47,7 @@ def check_sizes(directions: int, n_samples: int, n_inputs: int) -> None:
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@full_precision()
 def compress(
     full: SampledNetwork, fit: FitRecord, data: Any, directions: int, progress: bool
 ) -> SampledNetwork:
@@ -72,10 +72,14 @@ def compress(
         for batch in tqdm(chosen, "compressing", disable=not progress, delay=1):
             inputs = network.prepare(batch, detach=True)
             features.append(compression.with_features(network, layer, inputs)[1].flatten(0, -2))
-            found.append(_as_if_new(full.linearise(inputs), batch, fit))
+            found.append(full.linearise(inputs))
+        imitated = Prediction.joined(found)
+        # Samples of that layer alone are their own stand-ins, at any input.
+        if any(name.rpartition(".")[0] != layer for name in network.weights):
+            imitated = _as_if_new(imitated, chosen, fit)
         has_bias = network.module.get_submodule(layer).bias is not None
         stand_ins = compression.compress(
-            layer, torch.cat(features), has_bias, Prediction.joined(found), int(directions)
+            layer, torch.cat(features), has_bias, imitated, int(directions)
         )
     # The linear model needs only the difference of its mode and its origin.
     old = full.fitted
@@ -95,7 +99,7 @@ def compress(
     return replace(light, compression=replace(stand_ins, smooth=smooth))
 
 
-def _as_if_new(found: Prediction, inputs: Inputs, fit: FitRecord) -> Prediction:
+def _as_if_new(found: Prediction, chosen: list[Inputs], fit: FitRecord) -> Prediction:
     """Widen the samples at training inputs, where their own targets have pinned them down.
 
     Leaving an example out divides its variance by one less its leverage, and the mean leverage is
@@ -103,13 +107,22 @@ def _as_if_new(found: Prediction, inputs: Inputs, fit: FitRecord) -> Prediction:
     """
     if fit.seen is None or found.likelihood.classifies:
         return found
-    last, targets = fit.history[-1], fit.seen.n_targets
-    freedom = max(
-        targets - last.effective_dimension, last.effective_dimension_error, _LEAST_FREEDOM
-    )
-    pinned = fit.seen.occurrences(hash_inputs(inputs)) == 1
-    factors = torch.where(pinned, math.sqrt(targets / freedom), 1.0).to(found.mean)
-    return replace(found, deviations=found.deviations * along(factors, -found.mean.ndim))
+    pinned = (torch.cat(list(map(fit.seen.occurrences, chosen))) == 1).to(found.mean.device)
+    last, targets, deviations = fit.history[-1], fit.seen.n_targets, found.deviations
+    freedom = max((targets - last.effective_dimension) / targets, _LEAST_FREEDOM)
+    freedom = max(freedom, last.effective_dimension_error / targets)
+    widened = deviations / math.sqrt(freedom)
+    is_vector = found.mean.ndim == 2 and not found.likelihood.has_operator
+    if is_vector and 1 < found.mean.shape[1] <= int(pinned.sum()):
+        # Outputs move together, so some directions among them have far more than the mean leverage.
+        roots = found.likelihood.whiten(found.mean, torch.ones_like(deviations[:1]))
+        draws = (deviations * roots)[:, pinned].flatten(0, 1).double()
+        values, axes = torch.linalg.eigh(draws.T @ draws)
+        least = min(freedom, math.sqrt(2 / len(draws)))
+        own = (1 - (1 - freedom) * values / values.mean()).clamp(least, len(values) * freedom)
+        widened = (deviations * roots) @ (axes / own.sqrt() @ axes.T).to(roots) / roots
+    is_pinned = along(pinned, -found.mean.ndim) & widened.isfinite()
+    return replace(found, deviations=widened.where(is_pinned, deviations))
 
 
 def _batches(full: SampledNetwork, data: Any) -> Iterator[Inputs]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from linlap import shifts
+from linlap.data import graphs
 from linlap.data.sources import Pair
 from linlap.laplace.posterior import Posterior, sampled_network
 from linlap.metrics import Evaluation, Scorer
@@ -59,7 +60,7 @@ def evaluate(
     scorer = Scorer(sampled.calibration.plain_temperature if sampled.calibration else None)
     with (
         sampled.joining(distributed, "evaluate", views is None, callable(views)) as group,
-        sampled.held_out(data, group, progress) as (batches, n_examples),
+        sampled.held_out(data, group, progress, graphs.TEST) as (batches, n_examples),
     ):
         # Spread over the whole set, which may be sorted by class.
         wanted = min(_ANCHORS, max(20, n_examples // 5))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from linlap.arrays import Layout
 from linlap.calibration import Calibration
 from linlap.data.fingerprints import Seen
-from linlap.data.frames import Layout
 from linlap.export.compression import Compression
 from linlap.files import migrations
 from linlap.laplace.evidence import Round, read_round

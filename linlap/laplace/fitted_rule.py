@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from linlap import softening
-from linlap.laplace import midpoints
+from linlap.laplace import midpoints, tails
 from linlap.laplace.training_set import Examples, TrainingSet
 from linlap.likelihoods import Likelihood
 from linlap.network.autograd import refusal
 from linlap.network.inputs import Inputs
 from linlap.prediction import Prediction
-from linlap.rule import MOST_DOF, Rule, logit_variance
+from linlap.rule import Rule, logit_variance
 from linlap.runtime import seeding
 from linlap.softening import Baseline
 
@@ -26,10 +26,6 @@ _NUMBERS, _AT_ONCE = 2**28, 2**24  # in the outputs for those, in all and at one
 _BEARABLE_RISE, _BEARABLE_SHARE = 0.03, 0.25
 _SAY = 0.3  # of the linear model in the mean logits. At a half, calibrated networks begin to lose.
 _FEW_LABELS = 10  # of the rarest class, at which that say is halved
-# A regression's features were learnt from the very data that the posterior counts as evidence, so
-# its errors are larger than Laplace's, and have heavier tails. These did best on 48 small networks:
-# the factors of the noise's variance and of the model's, and the degrees of freedom.
-_NOISE_FACTOR, _MODEL_FACTOR, _DOF = 1.2, 1.5, 6.0
 # The mean of a log-normal rate or variance grows exponentially with the variance of its logarithm,
 # far past anything that the data allows. At this one it is 1.65 times the network's.
 _CEILING = 1.0
@@ -79,8 +75,10 @@ def baseline_of(data: TrainingSet, rule: Rule) -> Baseline | None:
     return Baseline(rule, data.totals.error, data.totals.doubt) if softens else None
 
 
-def choose(data: TrainingSet, samples: Tensor, mode: Tensor | None, seed: int) -> FittedRule:
-    """Pick the rule from the training set."""
+def choose(
+    data: TrainingSet, samples: Tensor, mode: Tensor | None, gamma: float, seed: int
+) -> FittedRule:
+    """Pick the rule from the training set, on which the effective dimension is `gamma`."""
     likelihood = data.likelihood
     # A linear model with no origin need not be able to express the network.
     consults = mode is not None and data.learnt is not None and not likelihood.is_large
@@ -89,25 +87,14 @@ def choose(data: TrainingSet, samples: Tensor, mode: Tensor | None, seed: int) -
         # The linear model knows only this data, and the network may know classes that it lacks.
         say = consults * _SAY * data.totals.rarest_class / (data.totals.rarest_class + _FEW_LABELS)
         rule = Rule(say, reach=reach).widened(width)
-    elif likelihood.has_noise:
-        return _for_regression(data, mode, consults)
+    elif likelihood.has_noise and not data.has_operator:
+        dof, factor = tails.dof_and_factor(data, gamma)
+        rule = Rule(width=factor**0.5, disagreement=factor * consults, dof=dof)
+        return FittedRule(rule, mode, data.learnt, consults, temperature=factor)
     else:
-        rule, consults = Rule(ceiling=_CEILING), False
+        rule, consults = Rule(ceiling=None if likelihood.has_noise else _CEILING), False
     fitted = FittedRule(rule, mode, data.learnt, consults, baseline=baseline_of(data, rule))
     return _softened(fitted, data, samples[:_SAMPLES], seed)
-
-
-def _for_regression(data: TrainingSet, mode: Tensor | None, consults: bool) -> FittedRule:
-    if data.has_operator:
-        return FittedRule(Rule(), mode, data.learnt)
-    network, rule = data.jacobian.network, Rule(disagreement=_MODEL_FACTOR * consults)
-    others = sum(
-        x.numel() for name, x in network.module.named_parameters() if name not in data.last
-    )
-    if others <= data.jacobian.output_shape.numel():  # only biases, so Laplace's posterior is exact
-        return FittedRule(replace(rule, dof=MOST_DOF), mode, data.learnt, consults)
-    rule = replace(rule, width=_MODEL_FACTOR**0.5, dof=_DOF)
-    return FittedRule(rule, mode, data.learnt, consults, _NOISE_FACTOR)
 
 
 def products(data: TrainingSet, n_samples: int) -> int:

@@ -230,7 +230,7 @@ def fit(
         if hyper.tune_precision and predictive == "auto":
             mode = None if data.likelihood.is_large else found.mode
             mode = None if mode is None else posing.offsets(mode, tuner.operator)
-            fitted = choose(data, samples, mode, how.seed)
+            fitted = choose(data, samples, mode, history[-1].effective_dimension, how.seed)
 
     converged = outcome.shortfall is None
     if converged:

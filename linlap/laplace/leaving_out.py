@@ -3,6 +3,9 @@
 Let V be the posterior covariance of an example's outputs, B = L L' the curvature that the example
 added, and g the gradient of its log-likelihood at the mode's outputs h. Without the example, the
 covariance is W = (V^-1 - B)^-1 and the mean is h - W g. For a Gaussian likelihood this is exact.
+
+With V from K samples, the inverse is too large by a share that grows as the leverages' sum over K.
+Shrinking V by one factor for each example takes that away (Silverstein and Bai, 1995).
 """
 
 import math
@@ -13,6 +16,7 @@ from torch import Tensor
 
 from linlap.laplace.linear_model import LinearModel
 from linlap.laplace.training_set import Examples
+from linlap.likelihoods.targets import along
 from linlap.prediction import Prediction
 from linlap.solvers.budget import ConvergenceWarning, finish
 
@@ -21,6 +25,8 @@ _ERRORS = 3  # a leverage within so many of its errors of one cannot be told fro
 # The error of an exact leverage. In float32 it is the residual's rounding, and in float64 that of
 # V, which is a small difference between the prior's variance and what the data explains.
 _ROUNDING = 1e-5
+_CROWDING = 0.25  # past which the samples' noise in the means shows in the scores
+_BISECTIONS = 30
 
 
 def leave_one_out(model: LinearModel, converged: bool) -> tuple[Prediction, list[Warning]]:
@@ -33,23 +39,23 @@ def leave_one_out(model: LinearModel, converged: bool) -> tuple[Prediction, list
         )
     data.source.check_order()
     exact = _ExactRoots(model) if model.method.dense else None
-    count, parts, places, leverages = len(model.samples), [], [], []
-    # Of a leverage, as a share of it. Capping there keeps I - B V away from singular.
-    error = _ROUNDING if exact else math.sqrt(2 / count)
+    count, parts, places, factors, unsure = len(model.samples), [], [], [], 0
     for batch in _pieces(model, len(vectors) + (vectors.shape[1] if exact else 0)):
         products = data.jacobian.apply(batch.inputs, vectors)
         outputs, deviations = model.outputs(batch, products[-1]), products[:-1]
         roots = exact(batch) if exact else deviations / math.sqrt(count)
-        part, leverage = _without(model, batch, outputs, deviations, roots, 1 / (1 + error))
+        part, is_unsure, factor = _without(model, batch, outputs, deviations, roots, not exact)
+        factors.append(factor)
         parts.append(part)
         places.append(batch.rows)
-        leverages.append(leverage)
-    unsure = int((torch.cat(leverages) > math.exp(-_ERRORS * error)).sum())
+        unsure += int(is_unsure.sum())
+    # How many directions of its outputs an example decides, for each sample.
+    crowding = float((1 / torch.cat(factors) - 1).median())
     found = Prediction.joined(parts)[torch.cat(places).argsort()]
-    return found, list(_doubts(model, unsure, converged))
+    return found, list(_doubts(model, unsure, crowding, converged))
 
 
-def _doubts(model: LinearModel, unsure: int, converged: bool) -> Iterator[Warning]:
+def _doubts(model: LinearModel, unsure: int, crowding: float, converged: bool) -> Iterator[Warning]:
     data = model.operator.data
     if not converged:
         yield ConvergenceWarning(
@@ -64,6 +70,13 @@ def _doubts(model: LinearModel, unsure: int, converged: bool) -> Iterator[Warnin
     means, remedy = f"{len(model.samples)} samples", "Call add_samples, or fit with solver='exact'."
     if model.method.dense:
         means, remedy = "the arithmetic", "Fit with a larger noise_std or prior_precision."
+    if crowding > _CROWDING:
+        needed = math.ceil(len(model.samples) * crowding / _CROWDING)
+        yield UserWarning(
+            f"An example has too many outputs for {means}, so these predictions are noisy and "
+            f"their log_prob is too low. Call add_samples until there are about {needed:,}, or fit "
+            "with solver='exact'."
+        )
     if unsure:
         yield UserWarning(
             f"{unsure:,} of the {data.n_examples:,} examples decide their own fit so much that "
@@ -90,9 +103,9 @@ def _without(
     outputs: Tensor,
     deviations: Tensor,
     roots: Tensor,
-    most_leverage: float,
-) -> tuple[Prediction, Tensor]:
-    """Return the batch's predictions, and each example's largest leverage.
+    is_sampled: bool,
+) -> tuple[Prediction, Tensor, Tensor]:
+    """Return the batch's predictions, which of them are rough, and each one's shrinkage.
 
     `roots` is U with V = U'U, (k, *outputs.shape), so that no matrix has a side of outputs.
     With A = U L, the leverages are the eigenvalues of A A', and W is U'(I - A A')^-1 U.
@@ -109,6 +122,18 @@ def _without(
     # Of the smaller Gram matrix. A GPU would take an SVD of one example after another.
     values, vectors = torch.linalg.eigh(factor @ factor.mT if is_wide else factor.mT @ factor)
     values = values.clamp(min=torch.finfo(values.dtype).tiny)[..., None]
+    # Of a leverage, as a share of it. Capping there keeps I - B V away from singular.
+    error = math.sqrt(2 / len(deviations)) if is_sampled else _ROUNDING
+    shrinkage = (
+        _shrinkage(values, len(deviations)) if is_sampled else torch.ones_like(values[:, :1])
+    )
+    # Among many outputs the largest is mostly the samples' noise, and the mean is not.
+    is_crowded = 1 / shrinkage.flatten() - 1 > _CROWDING
+    leverage = (values.sum((1, 2)) / factor.shape[2]).where(is_crowded, values[:, -1, 0])
+    is_unsure, most_leverage = leverage > math.exp(-_ERRORS * error), 1 / (1 + error)
+    shrinkage = shrinkage.masked_fill(is_unsure[:, None, None], 1)  # the cap understates those
+    values, factor, roots = values * shrinkage, factor * shrinkage.sqrt(), roots * shrinkage.sqrt()
+    deviations = deviations * along(shrinkage.flatten().sqrt().to(outputs), -outputs.ndim)
     kept = (1 - values.clamp(max=most_leverage)).sqrt()
     # (1 / kept - 1) / values, in a form that does not cancel.
     gain = vectors @ (vectors.mT * (most_leverage / values).clamp(max=1) / (kept * (1 + kept)))
@@ -126,7 +151,18 @@ def _without(
         batch.likelihood,
         known_variance=roots.square().sum(1).reshape(outputs.shape).to(outputs),
     )
-    return found, values[:, -1, 0]
+    return found, is_unsure, shrinkage.flatten()
+
+
+def _shrinkage(leverages: Tensor, count: int) -> Tensor:
+    """Solve k^2 sum(l / (1 - k l)) / K = 1 - k, for sampled leverages l, (examples, n, 1)."""
+    high = (1 / leverages[:, -1:]).clamp(max=1)
+    low = torch.zeros_like(high)
+    for _ in range(_BISECTIONS):
+        k = (low + high) / 2
+        is_large = k**2 * (leverages / (1 - k * leverages)).sum(1, keepdim=True) > count * (1 - k)
+        low, high = low.where(is_large, k), k.where(is_large, high)
+    return low
 
 
 class _ExactRoots:

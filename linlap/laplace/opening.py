@@ -47,7 +47,7 @@ def open_training_set(
     """
     checks.check_no_augmentation(source)
     inputs, targets = source.peek()
-    inputs = network.prepare(inputs, detach=True)
+    inputs = checks.as_the_model_takes(network, network.prepare(inputs, detach=True))
     outputs = checks.checked_outputs(network, inputs)
     network.select(weights, inputs)
     if model is not None and finds_channels and isinstance(likelihood, Gaussian):

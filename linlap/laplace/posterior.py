@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from linlap import arrays
 from linlap.acquisition import acquire
-from linlap.data import frames
 from linlap.data.pools import is_batched, read_pool
 from linlap.data.sources import reads_by_index
 from linlap.export.serving import PosteriorModule
@@ -128,7 +128,7 @@ class Posterior:
         torch.Size([64, 3, 1])
         """
         sampled = sampled_network(self)
-        batches: Iterable[Inputs] = [frames.as_tensors(inputs, sampled.columns.inputs)]
+        batches: Iterable[Inputs] = [arrays.as_tensors(inputs, sampled.columns.inputs)]
         if is_batched(inputs):
             read = read_pool(inputs, sampled.network.module, sampled.columns.inputs, in_turn=True)
             total = (
@@ -251,7 +251,8 @@ class Posterior:
             new = further.more_data(new_data, seen, sample_weight, old, self.history[-1])
             fitted = replace(old, mode=new.mode, baseline=baseline_of(new.data, Rule()))
             if old.rule != Rule():
-                fitted = choose(new.data, new.samples, new.mode, new.provenance.seed)
+                gamma = new.summary.effective_dimension
+                fitted = choose(new.data, new.samples, new.mode, gamma, new.provenance.seed)
         new.outcome.warn()
         fitted = replace(fitted, shift=new.shift)
         vectors = fitted.vectors(new.samples)
@@ -303,7 +304,9 @@ class Posterior:
         fitted = self._sampled.fitted
         rule = fitted.baseline.rule if fitted.baseline else fitted.rule
         rule = Rule() if self.likelihood.has_noise else rule  # for which the result is exact
-        return replace(found, rule=rule).to(self._sampled.network.model_device)
+        return replace(found, rule=rule, columns=self._sampled.columns.targets).to(
+            self._sampled.network.model_device
+        )
 
     def log_evidence(
         self,
@@ -387,13 +390,17 @@ class Posterior:
             progress: Whether to show progress bars.
             distributed: As for `fit`.
 
+        Raises:
+            ValueError: If the examples overlap the fit's data by more than chance.
+            MemoryError: If their samples would not fit in memory.
+
         >>> x, model = torch.randn(200, 2), nn.Linear(2, 3)
         >>> posterior = linlap.fit(model, (x[:100], model(x[:100]).argmax(1)), "classification")
         >>> posterior.calibrate(x[100:]).predict(100 * x[:2]).unfamiliar()
         tensor([True, True])
         """
         sampled = calibrate(
-            sampled_network(self), validation_data, objective, progress, distributed
+            sampled_network(self), self._fit.seen, validation_data, objective, progress, distributed
         )
         self._sampled, self.temperature, self.spread = sampled, sampled.temperature, sampled.spread
         return self

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from linlap.arrays import Layout
 from linlap.autodiff.layers import DIFFERENCE_STEP
 from linlap.calibration import Calibration
 from linlap.data.batches import Pair
-from linlap.data.frames import Layout
 from linlap.export.compression import Compression
 from linlap.laplace import checks
 from linlap.laplace.deferred import DeferredPrediction
@@ -169,7 +169,7 @@ class SampledNetwork:
             found = replace(
                 found, deviations=self.compression.deviations(found.deviations, stand_ins)
             )
-        return replace(found, features=features)
+        return replace(found, features=features, columns=self.columns.targets)
 
     def calibrated(self, found: Prediction) -> Prediction:
         """Apply what `calibrate` found, and the user's own temperature and spread."""
@@ -200,11 +200,14 @@ class SampledNetwork:
 
     @contextmanager
     def held_out(
-        self, data: Any, group: ProcessGroup, progress: bool
+        self, data: Any, group: ProcessGroup, progress: bool, mask: str
     ) -> Iterator[tuple[Iterable[Pair], int]]:
-        """Yield the batches of any data that `fit` takes, in its own order, and its size."""
+        """Yield the batches of any data that `fit` takes, in its own order, and its size.
+
+        `mask` names that of a graph's nodes.
+        """
         with isolated(self.network.device):
-            source = open_shared(data, self.network.module, group, self.columns)
+            source = open_shared(data, self.network.module, group, self.columns, mask)
             jacobian = self.jacobian(self.network.prepare(source.peek()[0], detach=True))
             fitting = 2**23 // (self.n_samples * jacobian.output_shape.numel())
             source.arrange(max(1, min(jacobian.capacity, fitting, 256)), shuffle=False)

@@ -9,18 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from linlap.arrays import Layout
 from linlap.autodiff.jacobian import Jacobian
+from linlap.data import graphs
 from linlap.data.batches import Pair, pack, unpack
-from linlap.data.frames import Layout
 from linlap.data.sources import Source, open_source
 from linlap.network.inputs import Inputs, count, take
 from linlap.runtime.processes import ALONE, ProcessGroup
 
 
 def open_shared(
-    data: Any, model: nn.Module, group: ProcessGroup, layout: Layout | None = None
+    data: Any,
+    model: nn.Module,
+    group: ProcessGroup,
+    layout: Layout | None = None,
+    mask: str = graphs.TRAIN,
 ) -> Source:
-    source = open_source(data, model, layout)
+    source = open_source(data, model, layout, mask)
     return source if group.size == 1 else SharedSource(source, group)
 
 

@@ -19,7 +19,7 @@ def survey(data: TrainingSet) -> Totals:
     likelihood, group = data.likelihood, data.group
     watch, labels = checks.ChanceWatch(likelihood), _LabelCounts(data.jacobian.network.device)
     totals = torch.zeros(5, data.n_groups, dtype=torch.float64, device=data.jacobian.network.device)
-    typical_rows, observed = 0.0, True
+    readings, typical_rows, observed = checks.ReadingWatch(likelihood), 0.0, True
     for batch in data.read_with_bar(seeding.permutation(data.n_batches, "survey"), "checking"):
         observed &= bool(likelihood.observed(batch.targets).all())
         weights = batch.curvature.weights
@@ -30,11 +30,13 @@ def survey(data: TrainingSet) -> Totals:
             labels.add(batch)
             typical_rows += float((weights / _LIGHT).clamp(max=1).sum())
         else:
+            readings.add(batch.outputs, batch.targets, batch.weight)
             squared = (batch.residual(), batch.response(), batch.targets_by_direction())
             for total, values in zip(totals[1:], (*squared, weights > 0), strict=True):
                 total += data.by_group(values.double().square())
             typical_rows += float((weights > 0).sum())
     watch.finish()
+    readings.finish()
     found = replace(
         Totals(*group.total(totals) / data.share),
         typical_rows=sum(group.poll(typical_rows)) / data.share,

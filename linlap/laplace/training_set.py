@@ -302,10 +302,9 @@ class TrainingSet:
 
     def seen(self) -> Seen:
         """Return what recognises the examples later, which is free after a survey."""
-        pairs = [torch.zeros(0, 2, dtype=torch.int64, device="cpu")]
-        for own in self._own_hashes(self.n_batches).values():
-            pairs.append(torch.stack([own["inputs"], own["pair"]], dim=1))
-        hashes = torch.cat(self.group.gather(torch.cat(pairs))).int()
+        none = torch.zeros(0, 2, dtype=torch.int32, device="cpu")
+        own = torch.cat([none, *(x["seen"] for x in self._own_hashes(self.n_batches).values())])
+        hashes = torch.cat(self.group.gather(own))
         return Seen(hashes, float(self.totals.rows.sum()))
 
     def fingerprint(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from linlap.arrays import Layout
 from linlap.data.chaining import ChainedSource
-from linlap.data.frames import Layout
 from linlap.data.sources import Source
 from linlap.data.weights import read_weights
 from linlap.laplace import cost, diagonal, opening, posing

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from linlap.likelihoods import student
 from linlap.runtime import seeding, transforms
+from linlap.runtime.precision import full_precision
 
 _DRAWS = 2048  # which fix the coverage of a 90% band to 0.7%
 _FEWEST_BEYOND = 10  # draws or examples past a quantile, without which it is too rough
@@ -36,6 +37,7 @@ def multiples(
     return simulate().sort(0).values[math.ceil(level * _DRAWS) - 1].clamp(least, most)
 
 
+@full_precision()
 def largest_errors(deviations: Tensor, model: Tensor, noise: Tensor, dof: float | None) -> Tensor:
     """Return draws of each example's largest standardised error, (draws, examples).
 

@@ -160,7 +160,7 @@ class Likelihood(ABC):
 
     @property
     def channels(self) -> int | None:
-        """The targets' axis, counted from the end, whose entries each have their own scale."""
+        """The outputs' axis of channels or of classes, counted from the end, if they have one."""
         return None
 
     def with_noise(self, noise_std: Any) -> "Likelihood":
@@ -177,6 +177,10 @@ class Likelihood(ABC):
         `moved` yields the outputs at other weights, far from the trained ones.
         """
         return False
+
+    def other_readings(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Return `log_prob` under each other meaning that outputs often have, by its remedy."""
+        return {}
 
     def to_classes(self, outputs: Tensor) -> Tensor:
         """Return logits, or changes in them, with the classes on a last axis."""

@@ -59,9 +59,8 @@ class Continuous(Likelihood):
     def _log_density(self, targets: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         if self.missing != "ignore":
             return student.log_density(targets - mean, variance, None)
-        return student.log_density(targets.nan_to_num() - mean, variance, None) * self.observed(
-            targets
-        )
+        errors = targets.nan_to_num() - mean
+        return student.log_density(errors, variance, None) * self.observed(targets)
 
 
 class RealDistribution(TargetDistribution):
@@ -219,9 +218,9 @@ class Gaussian(Continuous):
 
     @property
     def channels(self) -> int | None:
-        return (
-            None if self.has_operator else self.channel_axis or (None if self.shared_noise else -1)
-        )
+        if self.has_operator:
+            return None
+        return self.channel_axis or (None if self.shared_noise else -1)
 
     @property
     def _noise_axis(self) -> int:
@@ -322,6 +321,16 @@ class Heteroscedastic(Continuous):
         # A linearised draw can cross zero, where the network itself cannot.
         raw = raw.clamp(min=0)
         return power * raw.log(), power / raw
+
+    def other_readings(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        found = {}
+        for scale in set(_SCALES) - {self.scale}:
+            remedy = (
+                f"with a {scale}, and not with a {self.scale}. If that is what the model returns, "
+                f"use linlap.likelihoods.Heteroscedastic(scale={scale!r})"
+            )
+            found[remedy] = replace(self, scale=scale).log_prob(outputs[None], targets)
+        return found
 
     def log_slopes(self, outputs: Tensor) -> Tensor:
         slope = self._log_variance(outputs)[1].clamp(max=torch.finfo(outputs.dtype).max ** 0.25)

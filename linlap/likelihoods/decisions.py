@@ -1,10 +1,13 @@
 """Decisions with a guarantee: what held-out examples leave behind, and the thresholds from it."""
 
+import itertools
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
 from scipy.stats import binom
 from torch import Tensor
@@ -15,6 +18,8 @@ from linlap.likelihoods.conformal import TooFewExamplesError
 
 LEVEL, ERROR, FALSE_ALARMS = 0.9, 0.05, 0.05  # the defaults everywhere
 _DOUBT = 0.1  # the share of held-out sets after which the error may exceed what was asked
+# The chances with which the numbers of examples that messages advise are enough.
+_ADVICE, _POWER = 0.99, 0.9
 Scored = Sequence[tuple[TargetDistribution, Tensor]]  # with aligned targets
 _UNLABELLED = "unlabelled"  # marks the scores of inputs whose targets were not known
 
@@ -94,8 +99,9 @@ class HeldOut:
         if (fewest := int(counts.min())) < needed:
             raise TooFewExamplesError(
                 f"{wish} needs {needed} labelled examples of each class for its thresholds, and "
-                f"class {int(counts.argmin())} has {fewest}. Call posterior.calibrate with about "
-                f"{3 * needed} held-out examples of each class: a random half sets the thresholds."
+                f"class {int(counts.argmin())} has {fewest}. Call posterior.calibrate with "
+                f"{_enough_of_each(needed, len(counts))} held-out examples of each class, which is "
+                f"enough {_ADVICE:.0%} of the time: a random half sets the thresholds."
             )
         parts = scores[classes.argsort()].split(counts.tolist())
         return torch.cat([conformal.threshold(part[:, None], level, wish) for part in parts])
@@ -105,7 +111,7 @@ class HeldOut:
         check_rate("false_alarms", false_alarms, FALSE_ALARMS)
         wish = f"A rate of {false_alarms:g} false alarms"
         kind = _UNLABELLED if _UNLABELLED in self.scores else "labelled"
-        return conformal.threshold(self.scores.get("novelty"), 1 - false_alarms, wish, kind)
+        return conformal.threshold(self.scores.get("novelty"), 1 - false_alarms, wish, kind, 1.0)
 
     def confidence(self, error: float) -> Tensor:
         """Return the confidence above which at most this share of the answers is wrong.
@@ -121,21 +127,26 @@ class HeldOut:
             raise conformal.uncalibrated(wish, needed)
         answers, trials = self.scores["answers"], self.scores["trials"]
         if len(answers) < needed:
-            raise conformal.too_few(wish, needed, len(answers))
-        cuts = torch.cat([trials[:, 0].unique().flip(0)[1:], trials.new_tensor([-math.inf])])
+            too_few = conformal.too_few(wish, needed, len(answers))
+            raise TooFewExamplesError(f"{too_few} None of those may be wrong. {_advice(error)}")
+        ranked = trials[:, 0].sort().values
+        cuts = conformal.past_ties(ranked.unique()[None], ranked[None], 1.0)[0]
+        cuts = torch.cat([cuts.unique().flip(0)[1:], trials.new_tensor([-math.inf])])
         cuts = cuts[int(_p_values(trials, cuts, error).argmin()) :]
         passed = int((_p_values(answers, cuts, error) <= _DOUBT).cumprod(0).sum())
         return cuts[passed - 1 : passed] if passed else cuts.new_tensor([math.inf])
 
-    def thresholds(self, likelihood: Likelihood, wishes: Wishes) -> dict[str, Tensor]:
-        """Return what `decide` takes."""
+    def thresholds(
+        self, likelihood: Likelihood, wishes: Wishes, warn: bool = False, usual_level: float = LEVEL
+    ) -> dict[str, Tensor]:
+        """Return what `decide` takes. With `warn`, say what a calibrated posterior cannot give."""
         if not likelihood.classifies and (wishes.by_class or wishes.error is not None):
             raise ValueError("by_class and error are for classification. Leave them out.")
         is_named = wishes.by_class or wishes.simultaneous
         level = LEVEL if is_named and wishes.level is None else wishes.level
         usual_sets = partial(self.conformal, simultaneous=wishes.simultaneous)
         asked: dict[str, tuple[Callable[[float], Tensor], float | None, float]] = {
-            "conformal": (self.by_class if wishes.by_class else usual_sets, level, LEVEL),
+            "conformal": (self.by_class if wishes.by_class else usual_sets, level, usual_level),
             "accepted": (self.confidence, wishes.error, ERROR),
             "unfamiliar": (self.novelty, wishes.false_alarms, FALSE_ALARMS),
         }
@@ -143,9 +154,14 @@ class HeldOut:
         for name, (find, rate, usual) in asked.items():
             try:
                 found[name] = find(usual if rate is None else rate)
-            except TooFewExamplesError:
+            except TooFewExamplesError as error:
                 if rate is not None:
                     raise
+                if warn and self.scores and (likelihood.classifies or name != "accepted"):
+                    output = "sets" if name == "conformal" and likelihood.classifies else name
+                    warnings.warn(f"The output `{output}` is left out. {error}", stacklevel=2)
+        if warn and "accepted" in found:
+            warn_if_nothing_is_accepted(found["accepted"], wishes.error or ERROR)
         return found | (familiarity.statistics(self.scores) if "unfamiliar" in found else {})
 
 
@@ -176,6 +192,32 @@ def decide(targets: TargetDistribution, thresholds: Mapping[str, Tensor]) -> dic
             values = score()
             found[name] = values > thresholds[name].to(values)
     return found
+
+
+def warn_if_nothing_is_accepted(threshold: Tensor, error: float) -> None:
+    if threshold == math.inf:
+        warnings.warn(
+            f"Nothing is accepted: the held-out examples cannot show an error below {error:g} at "
+            f"any threshold. Calibrate on more of them, or allow a larger error. {_advice(error)}",
+            stacklevel=3,
+        )
+
+
+def _advice(error: float) -> str:
+    """Say how many examples give the binomial test its power, from there on."""
+    sizes = np.unique(np.geomspace(1 / error, 200 / error, 400).astype(int))
+    power = binom.cdf(binom.ppf(_DOUBT, sizes, error) - 1, sizes, error / 2)
+    enough = int(sizes[np.flatnonzero(power < _POWER).max(initial=-1) + 1])
+    return (
+        f"Answers with a true error of {error / 2:g} pass the test {_POWER:.0%} of the time if "
+        f"{2 * enough:,} held-out examples are among them."
+    )
+
+
+def _enough_of_each(needed: int, classes: int) -> int:
+    """Return how many of each class leave `needed` of every one in a random half."""
+    sizes = itertools.count(2 * needed)
+    return next(n for n in sizes if classes * binom.cdf(needed - 1, n, 0.5) <= 1 - _ADVICE)
 
 
 def check_rate(name: str, rate: float, usual: float) -> None:

@@ -15,6 +15,7 @@ from linlap.likelihoods.curvature import Curvature, DiagonalCurvature
 from linlap.likelihoods.softmax import SoftmaxCurvature
 from linlap.likelihoods.targets import as_weights, check_finite, check_missing, match_shape, refuse
 from linlap.runtime import seeding
+from linlap.runtime.precision import full_precision
 
 _SUM_TOLERANCE = 0.01  # soft labels that were kept in bfloat16 miss one by up to 0.004
 # In `novelty`. Of ten scores on seven small networks, with unseen classes and with other images,
@@ -127,6 +128,7 @@ class ClassDistribution(TargetDistribution):
         """The draws' mean probabilities and mean entropy, from one pass that can be traced."""
         return self._means(with_entropy=True)
 
+    @full_precision()
     def _means(self, with_entropy: bool) -> list[Tensor]:
         parts = [self._summarise(part, with_entropy) for _, part in self.belief.parts()]
         return parts[0] if len(parts) == 1 else [torch.cat(x) for x in zip(*parts, strict=True)]
@@ -368,6 +370,10 @@ class Categorical(Discrete):
                 "last axis. Pass linlap.likelihoods.Categorical(class_axis=...)."
             )
         return max(fits, key=lambda axis: shape[axis]) if outputs.ndim > 2 and fits else -1
+
+    @property
+    def channels(self) -> int | None:
+        return self.class_axis
 
     def to_classes(self, outputs: Tensor) -> Tensor:
         return outputs.movedim(self.class_axis or -1, -1)

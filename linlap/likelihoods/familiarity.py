@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from linlap.likelihoods.base import TargetDistribution
 from linlap.likelihoods.discrete import ClassDistribution
+from linlap.runtime.precision import full_precision
 
 _PREFIX = "familiar_"  # of the statistics' names, among the held-out scores and the thresholds
 _FEWEST_INPUTS = 16  # that can describe the familiar ones
@@ -20,6 +21,9 @@ _LEAST_MEMBERS = 3  # of a class with its own mean, which would otherwise give a
 _NUMBERS = 2**20  # in the covariance's leading directions
 _SHRINKAGE = 1e-3  # of the mean variance, added to each, since a feature may be constant
 _LEAST_DEVIATION = 0.05  # of a distance or a length, relative to its mean
+# Where all the inputs are alike, rounding must not become the unit of a score. The least deviation
+# is the first share of the score's mean, or of the second number if that is more.
+_RESOLUTION, _SMALL_SCORE = 1e-2, 1e-2
 _CLASS_WEIGHTS = (2 / 3, 1.0)  # of the information and the energy, where the distance has one
 _LOWEST = -1.0  # in deviations, so that no score can hide what another has found
 _USUAL_LENGTHS = 3.0  # in deviations: only a length beyond that counts, as from another scale
@@ -49,7 +53,8 @@ def describe(familiar: Sequence[TargetDistribution]) -> Statistics:
     centre, deviation = (torch.stack([f(x) for x in scores]) for f in (torch.mean, torch.std))
     deviation[0].clamp_(min=_LEAST_DEVIATION)
     deviation[1].clamp_(min=_LEAST_DEVIATION * centre[1])
-    found = {"centre": centre, "deviation": deviation + _TINY, "offset": offset[None]}
+    deviation = deviation.maximum(_RESOLUTION * centre.abs().clamp(min=_SMALL_SCORE))
+    found = {"centre": centre, "deviation": deviation, "offset": offset[None]}
     weights = _CLASS_WEIGHTS if familiar[0].likelihood.exclusive else (1.0,)
     if sizes is not None:
         usual = sizes.mean(), sizes.std().clamp(min=_LEAST_DEVIATION * sizes.mean()) + _TINY
@@ -140,6 +145,7 @@ def _gaussians(units: Tensor, classes: Tensor) -> Statistics:
     return {"means": means, "directions": directions[:rank], "scales": scales}
 
 
+@full_precision()
 def _distance(units: Tensor, gaussians: Mapping[str, Tensor]) -> Tensor:
     """Return the least Mahalanobis distance, times the deviation outside the leading directions."""
     directions, means = gaussians["directions"], gaussians["means"]
@@ -150,5 +156,6 @@ def _distance(units: Tensor, gaussians: Mapping[str, Tensor]) -> Tensor:
         return x + (x @ directions.T * (gaussians["scales"] - 1)) @ directions
 
     points, centres = whitened(units), whitened(means)
-    squares = points.square().sum(1, keepdim=True) - 2 * points @ centres.T
-    return (squares + centres.square().sum(1)).amin(1).clamp(min=0).sqrt()
+    squares = -2 * points @ centres.T
+    nearest = centres.index_select(0, (squares + centres.square().sum(1)).argmin(1))
+    return (points - nearest).square().sum(1).sqrt()  # which does not cancel at a class's mean

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from linlap.arrays import as_tensor
 
 
 class RowError(ValueError):
@@ -59,16 +60,14 @@ def check_finite(targets: Tensor, likelihood: Any) -> None:
     refuse(
         targets.isinf() if likelihood.missing == "ignore" else ~targets.isfinite(),
         targets,
-        "the targets contain NaN or infinity. Remove those examples or, if NaN marks a missing "
-        f'target, use linlap.likelihoods.{type(likelihood).__name__}(missing="ignore").',
+        "the targets contain NaN or infinity, or masked entries. Remove those examples or, for "
+        f'missing targets, use linlap.likelihoods.{type(likelihood).__name__}(missing="ignore").',
     )
 
 
 def as_numbers(given: Any) -> Tensor:
     """Return a number, a tensor, an array, a list or a series in float64, on the CPU."""
-    if isinstance(given, Tensor):
-        return given.detach().cpu().double()
-    return torch.from_numpy(np.array(given, dtype=np.float64))
+    return as_tensor(given).detach().cpu().double()
 
 
 def as_weights(name: str, given: Any) -> tuple[float, ...] | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from linlap.network import torch_private
+from linlap.runtime import transforms
 
 # A CPU's convolutions reorder the weight at every call. From this size on, that costs more than
 # copying out the patches for a plain matrix product, as long as those are the smaller.
@@ -100,6 +101,12 @@ class Convolution:
 
     def without_tf32(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """cuDNN's default keeps 10 bits, which finite differences cannot do with."""
+        if any(transforms.is_transformed(part) for part in (x, weight, bias) if part is not None):
+            # vmap would turn the call below into one that reads the process's setting.
+            if self.has_patches:
+                return self._from_patches(x, weight, bias)
+            wide = x.double(), weight.double(), None if bias is None else bias.double()
+            return torch.convolution(*wide, *vars(self).values()).float()
         return torch_private.convolution_without_tf32(x, weight, bias, *vars(self).values())
 
     def backward(

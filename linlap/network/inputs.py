@@ -6,11 +6,14 @@ A batch that cannot be cut along axis 0, such as graphs with their nodes joined,
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from linlap.arrays import as_tensor, is_numeric
 
 Inputs = Any
 
@@ -46,10 +49,8 @@ def is_graph(inputs: Inputs) -> bool:
 
 def map_tensors(function: Callable[[Tensor], Any], inputs: Inputs) -> Inputs:
     """Apply `function` to each tensor or array, keeping the structure and any other values."""
-    if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
-        inputs = torch.from_numpy(inputs.copy())
-    if isinstance(inputs, Tensor):
-        return function(inputs)
+    if isinstance(inputs, Tensor) or (isinstance(inputs, np.ndarray) and is_numeric(inputs)):
+        return function(as_tensor(inputs))
     if isinstance(inputs, Joined):
         return replace(inputs, whole=map_tensors(function, inputs.whole))
     if is_graph(inputs):
@@ -76,6 +77,23 @@ def with_tensors(inputs: Inputs, replacements: Any) -> Inputs:
     """Return the structure of `inputs` around other tensors."""
     remaining = iter(replacements)
     return map_tensors(lambda _: next(remaining), inputs)
+
+
+def floating_like(inputs: Inputs, example: Inputs) -> Inputs:
+    """Turn whole numbers into floats wherever the example has those.
+
+    Images of bytes are left to fail, since they have hardly been scaled as the example was.
+    """
+    if isinstance(inputs, Tensor) and isinstance(example, Tensor):
+        is_whole = not (inputs.is_floating_point() or inputs.is_complex())
+        is_image = inputs.dtype == torch.uint8 and inputs.ndim > 2
+        converts = example.is_floating_point() and is_whole and not is_image
+        return inputs.to(example.dtype) if converts else inputs
+    if isinstance(inputs, Mapping) and isinstance(example, Mapping):
+        return {key: floating_like(item, example.get(key)) for key, item in inputs.items()}
+    if type(inputs) in (tuple, list) and isinstance(example, tuple | list):
+        return type(inputs)(map(floating_like, inputs, chain(example, repeat(None))))
+    return inputs
 
 
 def take(inputs: Inputs, index: slice | Tensor | list[int]) -> Inputs:

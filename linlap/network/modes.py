@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from linlap.network import affine, torch_private, unfused
 from linlap.network.checkpointing import WithoutCheckpoints
 from linlap.network.randomness import DRAWS, PrivateRandomness
+from linlap.runtime.precision import full_precision
 
 Layers = Callable[[affine.Affine, Tensor, Tensor, Tensor | None], Tensor]
 Resolve = Callable[[nn.Parameter, bool], Tensor]
@@ -28,13 +29,20 @@ _READINGS = {
 
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Undo the caller's inference mode, no_grad and autocast."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-    ):
+    """Undo the caller's inference mode, no_grad and any rounding."""
+    with torch.inference_mode(False), torch.enable_grad(), unrounded(device):
         yield
+
+
+@contextmanager
+def unrounded(device: torch.device) -> Iterator[None]:
+    """Undo the caller's autocast, and its lower precision for float32 products."""
+    with full_precision():
+        if device.type == "meta":
+            yield
+        else:
+            with torch.autocast(device.type, enabled=False):
+                yield
 
 
 class Rewriting(WithoutCheckpoints):

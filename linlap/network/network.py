@@ -16,7 +16,14 @@ from torch import Tensor, nn
 
 from linlap.network import selection
 from linlap.network.copying import copy_unwrapped
-from linlap.network.inputs import Inputs, Joined, is_graph, map_tensors, needs_gradient
+from linlap.network.inputs import (
+    Inputs,
+    Joined,
+    floating_like,
+    is_graph,
+    map_tensors,
+    needs_gradient,
+)
 from linlap.network.modes import Layers, Rewriting, isolated
 from linlap.network.replicas import Replicas, Wrappers, like
 
@@ -137,7 +144,7 @@ class Network:
 
         if isinstance(inputs, Joined):
             return replace(inputs, whole=map_tensors(convert, _unlabelled(inputs.whole)))
-        inputs = map_tensors(convert, _unlabelled(inputs))
+        inputs = floating_like(map_tensors(convert, _unlabelled(inputs)), self.example)
         return (
             Joined.of(inputs, len(torch.atleast_1d(self(inputs)))) if self.takes_joined else inputs
         )
@@ -285,7 +292,9 @@ def numbers(tensor: Tensor) -> Tensor:
 def check_finite(tensor: Tensor) -> None:
     values = numbers(tensor)
     if values.numel() and not torch.stack(torch.aminmax(values)).isfinite().all():
-        raise ValueError("The inputs contain NaN or infinity. Remove or fill in those examples.")
+        raise ValueError(
+            "The inputs contain NaN or infinity, or masked entries. Remove them or fill them in."
+        )
 
 
 def _unlabelled(inputs: Inputs) -> Inputs:

@@ -107,7 +107,11 @@ _meetings: Counter[str] = Counter()
 
 def launched_rank() -> int:
     """Return the rank that torchrun gave this process, or 0 without it."""
-    return int(os.environ["RANK"]) if dist.is_torchelastic_launched() else 0
+    return int(os.environ["RANK"]) if _launched() else 0
+
+
+def _launched() -> bool:
+    return dist.is_available() and dist.is_torchelastic_launched()
 
 
 def _initialised() -> bool:
@@ -133,7 +137,7 @@ def _assemble(
     if _initialised():
         store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
         rank, size = dist.get_rank(), dist.get_world_size()
-    elif dist.is_torchelastic_launched():
+    elif _launched():
         store, rank, size = _launchers_store()
     else:
         return ALONE

@@ -60,8 +60,8 @@ def peer(model: nn.Module, train: Pair) -> Laplace:
 
 
 @torch.no_grad()
-def dense(model: nn.Module, train: Pair, x: Tensor) -> Tensor:
-    """Return linlap's total variance at x, from whole matrices in float64 and none of its code."""
+def dense(model: nn.Module, train: Pair, x: Tensor) -> tuple[Tensor, float]:
+    """Return linlap's total variance at x and its degrees of freedom, with none of its code."""
     weights, inputs = dict(model.named_parameters()), torch.cat([train[0], x])
     slope = grad(lambda own, row: functional_call(model, own, row[None])[0, 0])
     parts = [part.flatten(1).double() for part in vmap(slope, (None, 0))(weights, inputs).values()]
@@ -82,7 +82,10 @@ def dense(model: nn.Module, train: Pair, x: Tensor) -> Tensor:
     cross, totals = kernel[TRAIN:] @ vectors, values + precision * noise
     variance = (features[TRAIN:].square().sum(1) - (cross.square() / totals).sum(1)) / precision
     gap = cross @ (targets / totals) - learnt[TRAIN:]
-    return (1.2 * noise + 1.5 * (variance + gap.square()))[:, None]
+    squares, leverage = (train[1] - model(train[0])).square(), float(gamma) / TRAIN
+    excess = max(0.0, float(squares.square().mean() / squares.mean() ** 2) - 3)
+    dof = max(4.0, 1 / (excess / (4 * excess + 6) + leverage / 2))
+    return ((1 + 4 / dof * leverage**0.5) * (noise + variance + gap.square()))[:, None], dof
 
 
 def scores(prediction: linlap.Prediction, y: Tensor) -> Tensor:
@@ -108,7 +111,7 @@ def run(rows: np.ndarray, feature: int, width: int, epochs: int, seed: int) -> l
     tuned = ours.calibrate(held_out, progress=False).predict(x)
     rivals = [
         scores(found, y),
-        scores_of(y - found.mean, dense(model, train, x), 6),
+        scores_of(y - found.mean, *dense(model, train, x)),
         scores(tuned, y),
         scores_of(y - found.mean, their_variance + their_noise**2),
     ]

@@ -153,7 +153,7 @@ def test_regression_with_the_users_own_module(run, tmp_path):
     assert [float(row["upper_90"]) for row in rows] == pytest.approx(
         expected[:, 0].tolist(), rel=1e-4
     )
-    np.savez("data.npz", x_val=x.numpy(), y_val=y.numpy(), x_test=x[:40], y_test=y[:40])
+    np.savez("data.npz", x_val=1.01 * x.numpy(), y_val=y.numpy(), x_test=x[:40], y_test=y[:40])
     run("calibrate", "posterior.safetensors", *rest)
     run("evaluate", "posterior.safetensors", *rest, "--report", "page.html")
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
@@ -253,3 +253,27 @@ def test_calibrate_takes_inputs_without_labels(run, digits, form):
     row = next(csv.DictReader(io.StringIO(run("predict", *rest))))
     assert "unfamiliar" in row and not {"accepted", "set_90"} & set(row)
     assert "needs labels" in run("predict", *rest, "--error", 0.1, fails=True)
+
+
+def test_a_carriage_return_in_a_name_stays_in_its_cell(run, digits, tmp_path):
+    (tmp_path / "folders/B").rename(tmp_path / "folders/B\rb")
+    run("fit", *MODEL, *QUICK, "--data", "folders")
+    for command in ("predict", "audit"):
+        run(command, "posterior.safetensors", *MODEL, "--data", "folders", "--out", "out.csv")
+        with open("out.csv", newline="", encoding="utf-8") as file:
+            rows = list(csv.DictReader(file))
+        assert len(rows) == 60 and sum("B\rb" in row["input"] for row in rows) == sum(
+            digits[1] == 1
+        )
+
+
+@pytest.mark.parametrize("command", ["predict", "export"])
+def test_commands_say_what_is_left_out_and_that_nothing_is_accepted(run, digits, command):
+    x, y = (part[60:260].numpy() for part in models.digits_data()[1])
+    run("fit", *MODEL, *QUICK, "--data", "data.npz")
+    for count, remark in ((50, "`accepted` is left out"), (200, "Nothing is accepted")):
+        np.savez("held.npz", x=x[:count], y=np.roll(y[:count], 1))
+        rest = ["posterior.safetensors", *MODEL, "--data", "held.npz"]
+        run("calibrate", *rest)
+        with pytest.warns(UserWarning, match=remark):
+            run(command, *rest)

@@ -44,7 +44,7 @@ DATA = "--model device_net.py:build --data data.npz"
 COMMANDS = {
     "fit": f"fit {DATA} --samples 4 --prior-precision 1 --out p",
     "evaluate": f"evaluate p {DATA} --limit 12 --report report.html --ood data.npz",
-    "calibrate": f"calibrate p {DATA}",
+    "calibrate": f"calibrate p {DATA}".replace("data.npz", "held.npz"),
     "predict": f"predict p {DATA} --all-classes --out sim.csv",
     "export": f"export p {DATA} --directions 2 --out p.pt2",
     "export to ONNX": "export p --model device_net.py:build --out p.onnx",
@@ -56,6 +56,7 @@ COMMANDS = {
 def test_every_command_runs_on_the_device_and_predicts_as_the_cpu_does(run):
     pixels = np.random.default_rng(0).integers(256, size=(40, 6, 6), dtype=np.uint8)
     np.savez("data.npz", x=pixels, y=np.arange(40) % 3)
+    np.savez("held.npz", x=255 - pixels, y=np.arange(40) % 3)
     Path("device_net.py").write_text(NETWORK)
     Path("table.csv").write_text("x,y,noise\n" + "".join(f"{x},{x * x},1\n" for x in range(9)))
     paths = os.pathsep.join([str(TESTS.parent), str(TESTS / "devices")])

@@ -71,11 +71,10 @@ def test_the_flags_set_the_decisions_of_a_program_and_of_a_sheet(run, posterior)
     found = torch.export.load("posterior.pt2").module()(x)
     sheet = run("predict", *REST, "--data", "inputs.npz", *flags)
     rows = list(csv.DictReader(io.StringIO(sheet)))
-    # The example that sets a threshold lies on it, where rounding decides.
-    assert (found["sets"] != own.sets(0.8, by_class=True)).sum() <= 3
+    assert torch.equal(found["sets"], own.sets(0.8, by_class=True))
     for name, values in expected.items():
-        assert 0 < values.sum() < len(x) and (found[name] != values).sum() <= 1
-        assert (torch.tensor([row[name] == "1" for row in rows]) != values).sum() <= 1
+        assert 0 < values.sum() < len(x) and torch.equal(found[name], values)
+        assert [row[name] == "1" for row in rows] == values.tolist()
 
 
 def files(folder):

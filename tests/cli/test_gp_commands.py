@@ -160,7 +160,7 @@ def test_columns_keep_their_numbers_beside_an_empty_one(run):
 
 def test_a_fit_that_cannot_be_saved_is_kept_elsewhere(run, monkeypatch, tmp_path):
     def save_file(tensors, path, metadata):
-        if path.parent.name != "spare":
+        if tmp_path / "spare" not in path.parents:
             raise OSError(errno.ENOSPC, "No space left on device")
         safetensors.torch.save_file(tensors, path, metadata)
 

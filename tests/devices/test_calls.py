@@ -145,7 +145,9 @@ def test_each_likelihood_is_fitted_calibrated_scored_and_compressed(likelihood, 
     data, results = DataLoader(list(zip(x, y, strict=True)), 32), []
     for own in (model, copy.deepcopy(model).to(GPU)):
         posterior = trained.fit(own, data, likelihood, n_samples=4, sample_weight=[2.0] * len(x))
-        posterior.calibrate(data).save(tmp_path / "posterior")
+        posterior.calibrate(DataLoader(list(zip(1.01 * x, y, strict=True)), 32)).save(
+            tmp_path / "posterior"
+        )
         posterior = linlap.load(tmp_path / "posterior", own)
         found, light = posterior.predict(x), posterior.module(x, directions=1)(x)
         assert found.mean.device == light["variance"].device == own[0].weight.device

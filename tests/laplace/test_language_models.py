@@ -156,7 +156,7 @@ def test_without_an_adapter_the_mode_is_solved_for_or_said_to_be_a_stand_in(monk
 @pytest.mark.filterwarnings("ignore:.*chance")
 def test_a_large_vocabulary_is_predicted_one_sequence_at_a_time(tmp_path):
     model, batch = adapted(tiny("causal", 1200)), padded(24, 1200)
-    fit(model, [batch], n_samples=4).calibrate([batch]).save(tmp_path / "posterior")
+    fit(model, [batch], n_samples=4).calibrate([padded(40, 1200)]).save(tmp_path / "posterior")
     posterior = linlap.load(tmp_path / "posterior", model)
     assert posterior.converged and posterior.likelihood.is_large
     inputs = {name: batch[name][:3] for name in ("input_ids", "attention_mask")}
@@ -242,7 +242,9 @@ def test_a_prompted_taggers_labels_belong_to_the_real_tokens(soft):
 def test_a_prompt_tuned_posterior_is_saved_calibrated_and_scored(vocabulary, tmp_path):
     model, batch = prompted("llama", "prompt", vocabulary), padded(24, vocabulary, length=3)
     fitted = quick_fit(model, batch, Tokens(probes=2) if vocabulary > 5 else "classification")
-    fitted.calibrate([batch], progress=False).save(tmp_path / "posterior")
+    fitted.calibrate([padded(24, vocabulary, length=7)], progress=False).save(
+        tmp_path / "posterior"
+    )
     posterior = linlap.load(tmp_path / "posterior", model)
     batch = padded(4, vocabulary, length=8)
     assert plain_nll(posterior, batch) == pytest.approx(model(**batch).loss.item(), rel=1e-4)

@@ -233,3 +233,16 @@ def test_saving_and_calibrating_change_nothing_and_nothing_is_touched(options, t
     torch.testing.assert_close(one, other)
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_many_outputs_for_the_samples_leave_no_bias_and_are_named():
+    x, model = torch.randn(30, 8), nn.Linear(8, 120)
+    data = x, model(x).detach() + torch.randn(30, 120)
+    options = {"noise_std": 1.0, "prior": "isotropic", "prior_precision": 2.0}
+    posterior = trained.fit(model, data, "regression", solver="cg", **options)
+    with pytest.warns(UserWarning, match=r"too many outputs for 64 samples.* about \d\d\d,"):
+        found = posterior.leave_one_out(data, progress=False)
+    design = torch.cat([x, torch.ones(30, 1)], 1).double()
+    leverage = (design @ torch.linalg.inv(design.T @ design + 2 * torch.eye(9)) * design).sum(1)
+    ratios = found.variance.mean(1) / (leverage / (1 - leverage))
+    assert float(ratios.median()) == pytest.approx(1, abs=0.1)

@@ -12,6 +12,7 @@ import linlap
 from linlap.solvers.primal import PrimalCG
 
 import dense
+import trained
 from trained import fit
 
 
@@ -68,6 +69,5 @@ def test_such_a_fit_goes_on_from_its_state(tmp_path):
 def test_the_noise_levels_of_a_noiseless_curve_do_not_swing_for_ever():
     times, x = torch.linspace(0, 3, 20), 2 * torch.rand(40, 2) - 1
     y = (-(0.5 + 0.3 * x[:, 1:]) * times).exp() * ((3 + x[:, :1]) * times).cos()
-    loss = torch.nn.functional.mse_loss
-    model = trained.train(trained.mlp(2, 12, 20), x, y, lambda *pair: 300 * loss(*pair), 500)
+    model = trained.train(trained.mlp(2, 12, 20), x, y, lambda *pair: 300 * F.mse_loss(*pair), 500)
     assert trained.fit(model, (x, y), "regression").converged

@@ -110,7 +110,7 @@ def test_every_solver_draws_the_exact_samples_for_graphs(solver):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("takes_object", [False, True])
 def test_torch_geometrics_own_batches(takes_object):
-    geometric = pytest.importorskip("torch_geometric")
+    import torch_geometric as geometric
 
     class OfObject(GraphNetwork):
         def forward(self, graph):
@@ -152,3 +152,33 @@ def test_a_key_that_the_model_takes_is_an_input():
 
     batch = {"source": torch.randn(8, 3), "target": torch.randn(8, 3), "y": torch.randn(8, 1)}
     assert set(open_source(batch, Decoder(3, 1)).peek()[0]) == {"source", "target"}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:The held-out labels")
+@pytest.mark.parametrize("likelihood", ["classification", "regression"])
+def test_each_call_takes_the_nodes_of_its_own_mask(likelihood):
+    from torch_geometric.data import Data
+
+    def run(net, graph):
+        source, target = graph.edge_index
+        return net.layer(graph.x.index_add(0, target, graph.x[source], alpha=0.2))
+
+    nodes, model = torch.arange(150), trained.Net(run, layer=nn.Linear(4, 3))
+    graph = Data(torch.randn(150, 4), torch.stack([nodes, nodes.roll(1)]))
+    noisy = model(graph).detach() + 0.3 * torch.randn(150, 3)
+    graph.y = noisy.argmax(1) if likelihood == "classification" else noisy
+    graph.train_mask, graph.val_mask, graph.test_mask = nodes < 40, nodes >= 90, nodes // 30 == 2
+    posterior = trained.fit(model, graph, likelihood)
+    # The same problem without a graph.
+    features = graph.x + 0.2 * graph.x.roll(-1, 0)
+    alone = trained.fit(model.layer, (features[:40], graph.y[:40]), likelihood)
+    assert posterior.effective_dimension == pytest.approx(alone.effective_dimension, rel=0.02)
+    assert len(posterior.leave_one_out(graph, progress=False)) == 40
+    assert len(posterior.calibrate(graph).predict(graph).held_out_scores) == 30
+    assert linlap.evaluate(posterior, graph).n_examples == 30
+    graph.val_mask = graph.train_mask
+    with pytest.raises(ValueError, match="fitted on"):
+        posterior.calibrate(graph)
+    graph.train_mask = graph.train_mask[:, None].repeat(1, 5)
+    with pytest.raises(ValueError, match="several splits"):
+        trained.fit(model, graph, likelihood)

@@ -89,7 +89,8 @@ def test_every_solver_samples_the_posterior_of_the_loss(name):
 @pytest.mark.parametrize("name", CASES)
 def test_each_loss_is_tuned_calibrated_saved_and_scored(name, tmp_path):
     likelihood, y, options, _ = CASES[name]
-    posterior = trained.fit(MODEL, (X, y), likelihood, n_samples=4, **options).calibrate((X, y))
+    posterior = trained.fit(MODEL, (X, y), likelihood, n_samples=4, **options)
+    posterior.calibrate((1.01 * X, y))
     posterior.save(tmp_path / "posterior")
     before, after = (
         linlap.evaluate(p, (X, y)).linlap["nll"]

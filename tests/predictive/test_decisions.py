@@ -70,7 +70,8 @@ def test_the_threshold_is_the_last_of_a_sequence_of_exact_tests():
 
     held = held_out(*classifier(400))
     trials, answers = held.scores["trials"], held.scores["answers"]
-    cuts = [*sorted(trials[:, 0].tolist(), reverse=True)[1:], -math.inf]
+    past_rounding = trials[:, 0] + 3e-5 * (1 + trials[:, 0].abs())
+    cuts = [*sorted(past_rounding.tolist(), reverse=True)[1:], -math.inf]
     start = min(range(len(cuts)), key=lambda i: chance(trials, cuts[i]))
     failed = next(i for i in range(start, len(cuts)) if chance(answers, cuts[i]) > 0.1)
     assert failed > start and float(held.confidence(0.1)) == cuts[failed - 1]
@@ -143,8 +144,8 @@ def test_mistakes_get_a_message():
 
 def test_labels_that_set_the_threshold_do_not_propose_it():
     prediction, y = classifier(200)
-    _, [(_, kept)] = calibration.halves([(prediction, torch.arange(200))])
-    other = y.clone().index_fill_(0, kept, 0)
+    _, [(kept, _)] = calibration.halves([(prediction, y)])
+    other = (y + torch.isin(prediction.mean[:, 0], kept.mean[:, 0])) % 3
     found = [calibration.calibrate([(prediction, labels)]).scores for labels in (y, other)]
     assert torch.equal(found[0]["trials"], found[1]["trials"])
     assert not torch.equal(found[0]["answers"], found[1]["answers"])
@@ -178,7 +179,6 @@ def wishes(name):
 @pytest.mark.parametrize("name", ["blobs", "diabetes"])
 def test_they_reach_the_file_the_module_and_onnx(name, tmp_path):
     posterior, model, _, x = calibrated(name)
-    x = 1.01 * x  # a calibration input can lie on a threshold, where rounding decides
     expected = decisions(posterior.predict(x))
     assert all(
         0 < flags.sum() < flags.numel() for flags in expected.values() if flags.dtype == torch.bool

@@ -128,7 +128,7 @@ def test_a_frozen_trunk_gives_the_features_in_the_pass_that_gives_the_outputs():
         seen.clear()
         found = posterior.predict(x)
         counts.append(len(seen))
-        posterior.calibrate(x)
+        posterior.calibrate(-x)
     assert counts[0] == counts[1]
     torch.testing.assert_close(found.features, model[:2](x).detach())
 

@@ -30,7 +30,9 @@ def curves(count, noise=0.0):
 def simulator(noise):
     torch.manual_seed(0)
     x, y = curves(30, noise)
-    model = trained.train(trained.mlp(2, 12, 20, 20), x, y, lambda *pair: 300 * F.mse_loss(*pair), 500)
+    model = trained.train(
+        trained.mlp(2, 12, 20, 20), x, y, lambda *pair: 300 * F.mse_loss(*pair), 500
+    )
     return trained.fit(model, (x, y), "regression")
 
 
@@ -45,18 +47,21 @@ def holds(ends, y):
 def test_every_summary_describes_one_students_t():
     model, train, (x, y) = trained.diabetes()
     found = trained.fit(model, train, "regression", n_samples=2000).predict(x)
-    assert found.dof == 6
+    dof = found.dof
+    assert 4 <= dof < 30
     torch.testing.assert_close(
         found.predictive_variance + found.noise_variance, found.total_variance
     )
-    law = stats.t(6, found.centre.double(), (found.total_variance.double() * 4 / 6).sqrt())
+    law = stats.t(
+        dof, found.centre.double(), (found.total_variance.double() * (1 - 2 / dof)).sqrt()
+    )
     np.testing.assert_allclose(found.log_prob(y), law.logpdf(y), rtol=1e-4)
     np.testing.assert_allclose(found.interval(0.99), law.interval(0.99), rtol=1e-4, atol=1e-5)
     np.testing.assert_allclose(found.entropy, law.entropy(), rtol=1e-4)
     np.testing.assert_allclose(found.distribution.cdf(y), law.cdf(y), atol=1e-5)
-    standard = (found.samples - found.centre) / (found.predictive_variance * 4 / 6).sqrt()
-    assert stats.kstest(standard.flatten(), stats.t(6).cdf).statistic < 0.015
-    assert share(standard.abs() > stats.t(6).ppf(0.995)) == pytest.approx(0.01, rel=0.3)
+    standard = (found.samples - found.centre) / (found.predictive_variance * (1 - 2 / dof)).sqrt()
+    assert stats.kstest(standard.flatten(), stats.t(dof).cdf).statistic < 0.015
+    assert share(standard.abs() > stats.t(dof).ppf(0.995)) == pytest.approx(0.01, rel=0.3)
     by_draw = found.log_prob_by_draw(y)
     marginal = by_draw.logsumexp(1) - np.log(by_draw.shape[1])
     assert float((marginal - found.log_prob(y)[:, 0]).abs().max()) < 0.05
@@ -151,3 +156,14 @@ def test_the_fixed_draws_keep_their_places_when_more_are_added():
     for draw in (lambda n: student.scales(n, 6.0, like), lambda n: student.normal_scores(n, like)):
         assert np.corrcoef(draw(64), draw(96)[:64])[0, 1] > 0.95
     assert abs(np.corrcoef(student.scales(64, 6.0, like), draw(64).abs())[0, 1]) < 0.15
+
+
+@pytest.mark.parametrize(("dof", "least", "most"), [(3.0, 4, 4.6), (1e3, 20, 1e4)])
+def test_with_much_data_the_default_has_the_tails_of_the_noise(dof, least, most):
+    x, model = torch.randn(4000, 2), trained.mlp(2, 4, 2)
+    y = model(x).detach() + torch.tensor([0.01, 1]) * torch.distributions.StudentT(dof).sample(
+        x.shape
+    )
+    posterior = trained.fit(model, (x, y), "regression")
+    assert least <= posterior.predict(x[:2]).dof <= most
+    assert 1 < posterior.temperature < 1.06

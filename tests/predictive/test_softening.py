@@ -186,6 +186,7 @@ def test_a_models_two_inputs_are_not_taken_for_inputs_and_targets():
 
     x, shift, y = torch.randn(90, 2), torch.randn(90), torch.randn(90, 1)
     posterior = trained.fit_fixed(Two(2, 1), (x, shift, y), "regression", noise_std=1.0)
+    x = -x
     for inputs in ((x, shift), TensorDataset(x, shift)):
         with pytest.raises(ValueError, match="needs labels"):
             posterior.calibrate(inputs).predict((x, shift)).interval(conformal=True)
@@ -219,7 +220,7 @@ def test_for_tokens_the_inputs_only_prepare_unfamiliar_and_padding_does_not_coun
     labels = model(x, mask).argmax(-1).where(mask, -100)
     inputs = {"x": x, "attention_mask": mask}
     with warnings.catch_warnings(action="ignore"):
-        posterior = trained.fit_fixed(model, (inputs, labels))
+        posterior = trained.fit_fixed(model, (inputs | {"x": 1.01 * x}, labels))
     with pytest.warns(UserWarning, match="leave the probabilities"):
         found = posterior.calibrate(inputs).predict(inputs)
     assert found.unfamiliar(0.2)[mask].float().mean() == pytest.approx(0.2, abs=0.06)

@@ -210,11 +210,15 @@ def test_bad_requests_are_refused():
 
 
 @pytest.mark.filterwarnings("ignore:The tuned noise")
-@pytest.mark.parametrize("directions", [0, 4])
-def test_training_inputs_give_the_variance_of_new_ones(directions):
+@pytest.mark.parametrize(("directions", "outputs"), [(0, 1), (4, 1), (0, 3)])
+def test_training_inputs_give_the_variance_of_new_ones(directions, outputs):
     x = torch.randn(900, 12)
-    y = x[:, :3].sin().sum(1, keepdim=True) + x[:, 3:4] * x[:, 4:5] + 0.1 * torch.randn(900, 1)
-    model = nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 1))
+    y = (
+        x[:, :3].sin().sum(1, keepdim=True)
+        + x[:, 3:4] * x[:, 4:5]
+        + 0.1 * torch.randn(900, outputs)
+    )
+    model = nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, outputs))
     trained.train(model, x[:150], y[:150], nn.functional.mse_loss)
     full = trained.fit(model, (x[:150], y[:150]), "regression")
     seen, new = (full.predict(part).variance.median() for part in (x[:150], x[500:]))
@@ -222,3 +226,18 @@ def test_training_inputs_give_the_variance_of_new_ones(directions):
     for given in (x[:150], x[150:500], x[75:225].flip(0)):
         found = full.compressed(given, directions).predict(x[500:]).variance.median()
         assert 0.6 < found / new < 1.6
+
+
+@pytest.mark.parametrize("head", ["first", "second"])
+def test_either_of_two_heads_can_be_compressed(head):
+    def run(net, x):
+        features = net.body(x).tanh()
+        return {"first": net.first(features), "second": net.second(features)}
+
+    model = trained.Net(run, body=nn.Linear(3, 8), first=nn.Linear(8, 2), second=nn.Linear(8, 2))
+    x = torch.randn(400, 3)
+    y = model(x)[head].detach() + 0.05 * torch.randn(400, 2)
+    full = trained.fit(model, (x[:200], y[:200]), "regression", output=head)
+    found, expected = (p.predict(x[300:]) for p in (full.compressed(x[200:300]), full))
+    torch.testing.assert_close(found.mean, expected.mean)
+    assert 0.7 < (found.variance / expected.variance).median() < 1.4
