@@ -124,7 +124,10 @@ def gaussian_process_claims(run):
     assert 5 * among < min(gap, beyond)
     assert all(4 < x < 7 or x > 10 for x in run.x_new)
     assert run.errors[1] < run.errors[0] / 2
-    assert abs(run.scores["coverage"] - 0.9) < 0.05 and run.line_rmse < run.scores["rmse"]
+    assert (
+        abs(run.scores["coverage"] - 0.9) < 0.05
+        and abs(run.line_rmse - run.scores["rmse"]) < run.scores["rmse"].error
+    )
 
 
 CLAIMS = {
