@@ -5,7 +5,7 @@ added, and g the gradient of its log-likelihood at the mode's outputs h. Without
 covariance is W = (V^-1 - B)^-1 and the mean is h - W g. For a Gaussian likelihood this is exact.
 
 With V from K samples, the inverse is too large by a share that grows as the leverages' sum over K.
-Shrinking V by one factor for each example takes that away (Silverstein and Bai, 1995).
+Shrinking V by one factor for each example takes that away, by random matrix theory.
 """
 
 import math
@@ -127,9 +127,14 @@ def _without(
     shrinkage = (
         _shrinkage(values, len(deviations)) if is_sampled else torch.ones_like(values[:, :1])
     )
-    # Among many outputs the largest is mostly the samples' noise, and the mean is not.
-    is_crowded = 1 / shrinkage.flatten() - 1 > _CROWDING
-    leverage = (values.sum((1, 2)) / factor.shape[2]).where(is_crowded, values[:, -1, 0])
+    # Sampling spreads the leverages of n directions up to (1 + sqrt(n / K))^2 times their own.
+    total, largest = values.sum((1, 2)), values[:, -1, 0]
+    others = (total**2 / values.square().sum((1, 2))).nan_to_num(1.0) - 1
+    spread = (1 + (others.clamp(min=0) / len(deviations)).sqrt()) ** 2 if is_sampled else 1
+    # With more directions than samples, only the mean says anything.
+    mean = total / factor.shape[2]
+    is_swamped = (others > len(deviations) / 2) & is_sampled
+    leverage = mean.where(is_swamped, mean.maximum(largest / spread))
     is_unsure, most_leverage = leverage > math.exp(-_ERRORS * error), 1 / (1 + error)
     shrinkage = shrinkage.masked_fill(is_unsure[:, None, None], 1)  # the cap understates those
     values, factor, roots = values * shrinkage, factor * shrinkage.sqrt(), roots * shrinkage.sqrt()

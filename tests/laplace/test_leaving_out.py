@@ -246,3 +246,6 @@ def test_many_outputs_for_the_samples_leave_no_bias_and_are_named():
     leverage = (design @ torch.linalg.inv(design.T @ design + 2 * torch.eye(9)) * design).sum(1)
     ratios = found.variance.mean(1) / (leverage / (1 - leverage))
     assert float(ratios.median()) == pytest.approx(1, abs=0.1)
+    found = posterior.add_samples(data, 336, progress=False).leave_one_out(data, progress=False)
+    ratios = found.variance.mean(1) / (leverage / (1 - leverage))
+    assert float(ratios.mean()) == pytest.approx(1, abs=0.08)
