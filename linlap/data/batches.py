@@ -145,10 +145,8 @@ def check_unambiguous(batch: Any, model: nn.Module) -> None:
     """Refuse (x, a, b) if the model can take `a` as an optional input: `b` may be the target."""
     if not isinstance(batch, tuple | list) or len(batch) < 3:
         return
-    batch, used = (
-        map_tensors(lambda tensor: tensor, as_tensors(batch, strict=False)),
-        _n_inputs(batch, model),
-    )
+    used = _n_inputs(batch, model)
+    batch = map_tensors(lambda tensor: tensor, as_tensors(batch, strict=False))
     if not isinstance(batch[0], Tensor) or not tensors(list(batch[used + 1 :])):
         return
     if len(lengths(batch)) == 1 and -1 not in lengths(batch):

@@ -21,9 +21,10 @@ class Seen:
     hashes: Tensor  # (examples, 2) in int32: of each input, and of it with its target
     n_targets: float  # the real numbers that were observed
 
-    def occurrences(self, inputs: Inputs) -> Tensor:
-        """Return how often the training data has each of these."""
-        known, hashes = self.hashes[:, 0].sort().values, hash_inputs(inputs).int()
+    def occurrences(self, batches: list[Inputs]) -> Tensor:
+        """Return how often the training data has each input of these batches."""
+        known = self.hashes[:, 0].sort().values
+        hashes = torch.cat([hash_inputs(inputs) for inputs in batches]).int()
         return torch.searchsorted(known, hashes, right=True) - torch.searchsorted(known, hashes)
 
     def overlap(self, others: Tensor, with_targets: bool, doubt: float) -> int:

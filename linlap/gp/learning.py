@@ -57,9 +57,8 @@ class Learnt:
     settled: bool = True
     units: Tensor | None = None  # each output's noise, in multiples of `noise_std`
     scales: Tensor | None = None  # each output's prior deviation, in multiples of the kernel's
-    is_quietest: bool = (
-        False  # whether the last hyper-parameter, any noise, ended at its lower bound
-    )
+    # Whether the last hyper-parameter, the noise if there is one, ended at its lower bound.
+    is_quietest: bool = False
 
 
 def learn(

@@ -107,7 +107,7 @@ def _as_if_new(found: Prediction, chosen: list[Inputs], fit: FitRecord) -> Predi
     """
     if fit.seen is None or found.likelihood.classifies:
         return found
-    pinned = (torch.cat(list(map(fit.seen.occurrences, chosen))) == 1).to(found.mean.device)
+    pinned = (fit.seen.occurrences(chosen) == 1).to(found.mean.device)
     last, targets, deviations = fit.history[-1], fit.seen.n_targets, found.deviations
     freedom = max((targets - last.effective_dimension) / targets, _LEAST_FREEDOM)
     freedom = max(freedom, last.effective_dimension_error / targets)

@@ -50,7 +50,12 @@ def open_training_set(
     inputs = checks.as_the_model_takes(network, network.prepare(inputs, detach=True))
     outputs = checks.checked_outputs(network, inputs)
     network.select(weights, inputs)
-    if model is not None and finds_channels and isinstance(likelihood, Gaussian):
+    if (
+        model is not None
+        and finds_channels
+        and isinstance(likelihood, Gaussian)
+        and outputs.ndim > 2
+    ):
         likelihood = likelihood.with_channels(outputs, channel_axis(network, inputs))
     shared, weight = weigh(likelihood, sample_weight, source.n_rows, outputs)
     likelihood, noise_by_example = shared, shared is not likelihood

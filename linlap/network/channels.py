@@ -25,7 +25,7 @@ def channel_axis(network: Network, inputs: Inputs) -> int | None:
         return output
 
     before = network(inputs, layers=run)
-    if before.ndim < 3 or not layers or not isinstance(layers[-1][0], Convolution):
+    if not layers or not isinstance(layers[-1][0], Convolution):
         return None
     moved, channels = len(layers) - 1, layers[-1][1]
     layers.clear()
