@@ -2,9 +2,9 @@
 
 from linlap import calibration, gp, imaging, joint, kernels, likelihoods, metrics, models, shifts
 from linlap.files.checkpoints import load_checkpoint
-from linlap.laplace.estimation import estimate
 from linlap.laplace.evaluation import evaluate
 from linlap.laplace.fitting import fit
+from linlap.laplace.planning.estimation import estimate
 from linlap.laplace.posterior import Posterior, load
 from linlap.prediction import Prediction
 from linlap.solvers.budget import ConvergenceWarning

@@ -24,7 +24,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from linlap import robustness
-from linlap.metrics import LEVELS, Evaluation
+from linlap.metrics import Evaluation
+from linlap.metrics.scoring import LEVELS
 
 __all__ = [
     "coverage",

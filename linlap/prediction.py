@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from linlap.arrays import Columns, as_tensor
-from linlap.likelihoods import Likelihood, familiarity, student
+from linlap.likelihoods import Likelihood, ood, student
 from linlap.likelihoods.base import TargetDistribution
 from linlap.likelihoods.decisions import HeldOut, check_rate, warn_if_nothing_is_accepted
 from linlap.likelihoods.targets import along
@@ -354,7 +354,7 @@ class Prediction:
         tensor([False,  True])
         """
         threshold = self.held_out.novelty(false_alarms)
-        novelty = familiarity.score(self.distribution, self.held_out.scores)
+        novelty = ood.score(self.distribution, self.held_out.scores)
         return novelty > threshold.to(novelty)
 
     def conformal_scores(self, targets: Any, key: int = 0) -> Tensor | None:

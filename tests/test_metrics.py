@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import linlap
 from linlap import Prediction, calibration, joint, metrics, robustness, shifts
+from linlap.calibration import tuning
 from linlap.likelihoods import Categorical, Gaussian
 
 import trained
@@ -122,7 +123,7 @@ def test_calibration_objectives_trade_the_nll_against_the_joint_score(monkeypatc
     )
     assert scores["joint"].linlap["joint_ll_3"] > scores["nll"].linlap["joint_ll_3"]
     # That cost is the whole gap: without it the search finds the best temperature's NLL.
-    monkeypatch.setattr(calibration, "_NARROWING_COST", 0)
+    monkeypatch.setattr(tuning, "_NARROWING_COST", 0)
     narrowed = prediction.adjusted(*calibration.tune([(prediction, y)]))
     assert -narrowed.log_prob(y).mean() < best_temperature + 1e-3
 

@@ -10,7 +10,7 @@ from torch import nn
 import linlap
 from linlap import models
 from linlap.files import migrations, storage
-from linlap.solvers import primal
+from linlap.solvers.methods import primal_cg
 
 import trained
 
@@ -175,7 +175,7 @@ def test_fit_state_of_each_solver(name, tmp_path):
 
 
 def test_a_state_of_cg_in_row_space_goes_on_in_weight_space(tmp_path, monkeypatch):
-    monkeypatch.setattr(primal, "suits", lambda size: True)
+    monkeypatch.setattr(primal_cg, "suits", lambda size: True)
     test_fit_state_of_each_solver("2-cg", tmp_path)
 
 

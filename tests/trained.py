@@ -11,8 +11,10 @@ from torch.nn import functional as F
 import linlap
 from linlap import models
 from linlap.data.sources import open_source
-from linlap.laplace import cost, diagonal, opening, posing
-from linlap.laplace.prior import Hyperparameters
+from linlap.laplace.ggn import cost
+from linlap.laplace.inference import posing, preparation
+from linlap.laplace.model import diagonal
+from linlap.laplace.model.prior import Hyperparameters
 from linlap.likelihoods import Categorical
 from linlap.network.network import Network
 from linlap.solvers.resources import Limits, Resources
@@ -137,8 +139,8 @@ def blobs_posterior():
 def dual_operator(model, train, prior):
     """Return the operator of a fit by the dual solver."""
     source = open_source(train, model)
-    examples = opening.open_training_set(Network(model), source, Categorical(), None)
-    opening.set_up(examples)
+    examples = preparation.open_training_set(Network(model), source, Categorical(), None)
+    preparation.set_up(examples)
     hyper = Hyperparameters(
         examples, prior, None, lambda x: diagonal.estimate(examples, x, 0, True)
     )

@@ -48,14 +48,14 @@ class Factors:
             torch.cat([part.rows for part in parts]),
         )
 
-    def apply(self, vectors: Tensor, scale: Tensor, out: Tensor) -> None:
+    def matvec(self, vectors: Tensor, scale: Tensor, out: Tensor) -> None:
         """Add the rows' products with these vectors to `out`, (k, rows)."""
         for vector, products in zip(vectors, out, strict=True):
             moves = self.patches @ (vector * scale).to(self.patches).T
             terms = moves.index_select(0, self.sources).mul_(self.gradients)
             products.index_add_(0, self.rows, terms.sum(1, dtype=out.dtype))
 
-    def add(self, vectors: Tensor, scale: Tensor, values: Tensor) -> None:
+    def add_rmatvec(self, vectors: Tensor, scale: Tensor, values: Tensor) -> None:
         """Add to each vector the rows times its `values`, (k, rows)."""
         gradients = self.gradients.to(values)
         for vector, coefficients in zip(vectors, values, strict=True):

@@ -7,9 +7,9 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from linlap.autodiff.dispatch_log import FORWARD, DispatchLog
 from linlap.autodiff.folding import Folding, find_pairs
 from linlap.autodiff.trunk import Features, Trunk
-from linlap.autodiff.ways import FORWARD, Ways
 from linlap.network.autograd import close, leaves
 from linlap.network.inputs import Inputs, Joined, count, map_tensors, needs_gradient, take, tensors
 from linlap.network.modes import Counting, Layers
@@ -27,22 +27,22 @@ class Forward:
     """Skips a frozen trunk, and folds BatchNorm away. It takes features in place of inputs."""
 
     def __init__(self, network: Network, example: Inputs) -> None:
-        self.network, self.example, self.ways = network, example, Ways()
+        self.network, self.example, self.log = network, example, DispatchLog()
         self.folding = Folding(network)
         self._trunk: Trunk | None = None
         self._may_branch = False
         expected = network(example)
         self.output_shape, self.is_joined = expected.shape[1:], isinstance(example, Joined)
         self.flops = whole = self._count_flops()
-        self.ways.note(FORWARD, "the model's own code")
+        self.log.note(FORWARD, "the model's own code")
         matrices = (name for name, x in network.module.named_parameters() if x.ndim > 1)
         may_gain = set(matrices) - set(network.weights) and whole >= _TRUNK_FLOPS
-        if may_gain and not self.ways.tries(FORWARD, "frozen layers run once", self._skip_trunk):
+        if may_gain and not self.log.tries(FORWARD, "frozen layers run once", self._skip_trunk):
             self._trunk, self.example, self.flops = None, example, whole
         self.is_heavy = self.flops >= _HEAVY_FLOPS
         pairs = find_pairs(network, partial(self._run, self.example))
         folds = partial(self._fold, pairs, expected)
-        if pairs and not self.ways.tries(FORWARD, "folded BatchNorm", folds):
+        if pairs and not self.log.tries(FORWARD, "folded BatchNorm", folds):
             self.folding = Folding(network)
 
     def _skip_trunk(self) -> bool:
@@ -104,7 +104,7 @@ class Forward:
             return inputs, self._run(inputs, None, wrappers)
         features, outputs, reason = self._trunk.features(inputs, wrappers)
         if reason:
-            self.ways.give_up(FORWARD, "frozen layers run once", reason)
+            self.log.give_up(FORWARD, "frozen layers run once", reason)
         return features, outputs.view(-1, *self.output_shape)
 
     def laid_out(self, inputs: Inputs) -> Inputs:
@@ -114,7 +114,7 @@ class Forward:
     @cached_property
     def _takes_channels_last(self) -> bool:
         images = map_tensors(_channels_last, self.example)
-        return any(x.ndim == 4 for x in tensors(images)) and self.ways.tries(
+        return any(x.ndim == 4 for x in tensors(images)) and self.log.tries(
             FORWARD, "channels last", lambda: close(self(images), self(self.example), 1e-4)
         )
 

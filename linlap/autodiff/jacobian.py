@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from linlap.autodiff.choices import Choices
+from linlap.autodiff.dispatch import Dispatch
+from linlap.autodiff.dispatch_log import JVP, ROWS, VJP
 from linlap.autodiff.forward import Forward
 from linlap.autodiff.layers import DIFFERENCE_STEP, Layers
 from linlap.autodiff.products import Linearisation, in_groups
 from linlap.autodiff.trunk import Features
-from linlap.autodiff.ways import APPLY, ROWS, TRANSPOSE
 from linlap.network.affine import WIDE_WEIGHT
 from linlap.network.inputs import Inputs, Joined, count, map_tensors, needs_gradient, take
 from linlap.network.network import Network
@@ -33,13 +33,13 @@ _DIFFERENCE_ERROR = 0.1  # past which finite differences are refused
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _giving_way(product: str) -> Callable[[Method], Method]:
+def _with_fallbacks(product: str) -> Callable[[Method], Method]:
     """Repeat a product in plainer ways on a batch where the chosen way fails."""
 
     def decorate(method: Method) -> Method:
         @wraps(method)
         def attempt(self: "Jacobian", *args: Any, **kwargs: Any) -> Any:
-            jacobian, others, errors = self, self._choices.plainer(), []
+            jacobian, others, errors = self, self._dispatch.fallbacks(), []
             while True:
                 try:
                     found = method(jacobian, *args, **kwargs)
@@ -51,9 +51,9 @@ def _giving_way(product: str) -> Callable[[Method], Method]:
                     jacobian = copy.copy(self)
                     if (choices := next(others, None)) is None:
                         raise errors[0] from None
-                    jacobian._choices = choices
+                    jacobian._dispatch = choices
             if errors:
-                self._forward.ways.give_up(product, "the chosen way", errors[0])
+                self._forward.log.give_up(product, "the chosen way", errors[0])
             return found
 
         return cast(Method, attempt)
@@ -75,7 +75,7 @@ class Jacobian:
         torch.empty(_REUSED_BYTES, dtype=torch.uint8, device="cpu")
         example = map_tensors(Tensor.detach, take(example, slice(4)))
         self._forward = Forward(network, example)
-        self._choices = Choices(self._forward)
+        self._dispatch = Dispatch(self._forward)
         self.output_shape = self._forward.output_shape
         # The arithmetic in a forward pass of one example, after any frozen trunk.
         self.example_flops = max(self._forward.flops, 2 * network.size)
@@ -97,15 +97,15 @@ class Jacobian:
 
     def fast_dtype(self) -> torch.dtype:
         """Return bfloat16 where it is faster and accurate enough, or else the network's dtype."""
-        return self._choices.fast_dtype
+        return self._dispatch.fast_dtype
 
     def verify(self) -> None:
         """Settle the way for J v now, so that a model without one fails before long work."""
-        self._choices.kind  # noqa: B018
+        self._dispatch.kind  # noqa: B018
 
     def ways(self) -> dict[str, str]:
         """For each product taken so far, say how, and why any faster way was not taken."""
-        return self._forward.ways.lines()
+        return self._forward.log.lines()
 
     def outputs(self, inputs: Inputs) -> Tensor:
         return self._forward(inputs)
@@ -140,11 +140,11 @@ class Jacobian:
         )
         is_slow = total * len(vectors) * self.example_flops > _ROUNDING_FLOPS
         if approximate is False or not is_slow:
-            return outputs, self.apply(inputs, vectors)
+            return outputs, self.jvp(inputs, vectors)
         dtype = self.fast_dtype()
         # A GPU would wait for the step's length, and may round products to TF32.
         layers = Layers(dtype, merges=dtype == torch.float32 and outputs.is_cpu)
-        return outputs, self._apply(inputs, vectors, layers)
+        return outputs, self._jvp(inputs, vectors, layers)
 
     def _pairs(self, inputs: Inputs) -> int:
         each = self._head_bytes if isinstance(inputs, Features) else self.example_bytes
@@ -161,26 +161,26 @@ class Jacobian:
     def _linearised(
         self, inputs: Inputs, layers: Layers | None, weights: dict[str, Tensor] | None = None
     ) -> Linearisation:
-        if needs_gradient(inputs) or not self._choices.own_layers:
-            return self._choices.kind(self._forward, inputs, None, weights)
+        if needs_gradient(inputs) or not self._dispatch.own_layers:
+            return self._dispatch.kind(self._forward, inputs, None, weights)
         if self._loops(count(inputs)):
             inputs = self._forward.laid_out(inputs)
         return Linearisation(self._forward, inputs, layers, weights)
 
-    def apply(self, inputs: Inputs, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def jvp(self, inputs: Inputs, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return J v: (k, weights) -> (k, *outputs.shape)."""
-        return self._apply(inputs, vectors, Layers(dtype or self.network.dtype))
+        return self._jvp(inputs, vectors, Layers(dtype or self.network.dtype))
 
-    @_giving_way(APPLY)
-    def _apply(self, inputs: Inputs, vectors: Tensor, layers: Layers) -> Tensor:
+    @_with_fallbacks(JVP)
+    def _jvp(self, inputs: Inputs, vectors: Tensor, layers: Layers) -> Tensor:
         total, pairs, is_joined = count(inputs), self._pairs(inputs), isinstance(inputs, Joined)
         # An output costs about twice as much in reverse mode as a vector does in forward mode.
         few = 2 * self.output_shape.numel() <= len(vectors)
         if few and not is_joined and not needs_gradient(inputs):
             with suppress(NotImplementedError):
-                return self._apply_in_reverse(inputs, vectors, layers.dtype)
+                return self._jvp_in_reverse(inputs, vectors, layers.dtype)
         width, parts = 1, _parts(total, pairs // 2)
-        if len(vectors) > 1 and not self._loops(parts[0].stop) and self._choices.vectorises_apply:
+        if len(vectors) > 1 and not self._loops(parts[0].stop) and self._dispatch.vectorises_jvp:
             width = min(len(vectors), max(math.isqrt(pairs), pairs // total))
             parts, layers = _parts(total, pairs // width), Layers(layers.dtype)
         if is_joined:  # every part would run the whole
@@ -192,17 +192,17 @@ class Jacobian:
         self, inputs: Inputs, layers: Layers, vectors: Tensor, width: int
     ) -> tuple[Tensor, Linearisation]:
         linearised = self._linearised(inputs, layers)
-        found = linearised.apply(vectors, width)
+        found = linearised.jvp(vectors, width)
         if len(vectors) and not needs_gradient(inputs):
-            self._choices.confirm(linearised, vectors[0], found[0])
+            self._dispatch.confirm(linearised, vectors[0], found[0])
         return found, linearised
 
-    def _apply_in_reverse(self, inputs: Inputs, vectors: Tensor, dtype: torch.dtype) -> Tensor:
-        layerwise, size = self._choices.layerwise, self.network.size
+    def _jvp_in_reverse(self, inputs: Inputs, vectors: Tensor, dtype: torch.dtype) -> Tensor:
+        layerwise, size = self._dispatch.layerwise, self.network.size
         outputs, pairs = self.output_shape.numel(), self.rows_per_call(inputs)
         is_dear = layerwise is None and outputs * size > self.example_flops
         reason = "whole rows would cost more" if is_dear else ""
-        if not self._forward.ways.note(APPLY, "reverse mode for few outputs", reason):
+        if not self._forward.log.note(JVP, "reverse mode for few outputs", reason):
             raise NotImplementedError
         if layerwise is None:
             pairs = min(pairs, self._working // vectors[0].nbytes)
@@ -214,14 +214,14 @@ class Jacobian:
                 rows = self.rows(take(inputs, examples), cotangents)
                 found.append(vectors @ self.network.flatten(rows).T)
             else:
-                found.append(layerwise.apply(inputs, examples, cotangents, vectors, dtype))
+                found.append(layerwise.jvp(inputs, examples, cotangents, vectors, dtype))
         return torch.cat(found, dim=1).view(len(vectors), -1, *self.output_shape)
 
     def difference(self, inputs: Inputs, vectors: Tensor) -> Tensor:
         """Approximate J v by finite differences, which the first call checks against J v."""
         if not self._differences_checked:
             example, some = self._forward.example, vectors[:4]
-            exact = self.apply(example, some)
+            exact = self.jvp(example, some)
             error = (self._difference(example, some) - exact).norm() / (exact.norm() + 1e-30)
             if not error <= _DIFFERENCE_ERROR:
                 raise ValueError(
@@ -249,8 +249,8 @@ class Jacobian:
     def _norm(self) -> Tensor:
         return torch.stack([x.norm() for x in self.network.weights.values()]).norm()
 
-    @_giving_way(APPLY)
-    def apply_for_transpose(
+    @_with_fallbacks(JVP)
+    def jvp_and_vjp(
         self,
         inputs: Inputs,
         vector: Tensor,
@@ -265,12 +265,12 @@ class Jacobian:
         if centre is None:
             layers = Layers(dtype or self.network.dtype)
             product, linearised = self._product(inputs, layers, vector[None], 1)
-            return product[0], linearised.transpose
+            return product[0], linearised.vjp
         # Short, since a ReLU that changes sides spoils the gradient. Rounding spoils a shorter
         # one's J v. This leaves about 1% in both.
         moved, step = self._moved(vector, torch.finfo(vector.dtype).eps ** 0.55)
         linearised = self._linearised(inputs, self._lower(dtype), moved)
-        return (linearised.outputs.detach() - centre) / step, linearised.transpose
+        return (linearised.outputs.detach() - centre) / step, linearised.vjp
 
     def _lower(self, dtype: torch.dtype | None) -> Layers | None:
         """Autograd's own backward pass is fastest, but for wide kernels. cuDNN's uses TF32."""
@@ -278,22 +278,20 @@ class Jacobian:
         own = any(x.ndim > 2 and (x.is_cuda or x.numel() >= WIDE_WEIGHT) for x in weights)
         return Layers(dtype) if own or dtype != self.network.dtype else None
 
-    @_giving_way(TRANSPOSE)
-    def transpose(
-        self, inputs: Inputs, cotangents: Tensor, dtype: torch.dtype | None = None
-    ) -> Tensor:
+    @_with_fallbacks(VJP)
+    def vjp(self, inputs: Inputs, cotangents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return J'u: (k, *outputs.shape) -> (k, weights)."""
         total = count(inputs)
-        self._forward.ways.note(TRANSPOSE, "a backward pass")
-        if len(cotangents) == 1 or self._loops(total) or not self._choices.vectorises_transpose:
-            return in_groups(self._linearised(inputs, self._lower(dtype)).transpose, cotangents, 1)
+        self._forward.log.note(VJP, "a backward pass")
+        if len(cotangents) == 1 or self._loops(total) or not self._dispatch.vectorises_vjp:
+            return in_groups(self._linearised(inputs, self._lower(dtype)).vjp, cotangents, 1)
         width = max(1, 2 * self._pairs(inputs) // total)
-        return in_groups(Linearisation(self._forward, inputs).transpose, cotangents, width)
+        return in_groups(Linearisation(self._forward, inputs).vjp, cotangents, width)
 
-    @_giving_way(ROWS)
+    @_with_fallbacks(ROWS)
     def rows(self, inputs: Inputs, cotangents: Tensor) -> dict[str, Tensor]:
         """Return u_n' J(x_n) for each example n, as tensors shaped (n, *weight.shape)."""
-        return self._choices.rows(self._forward, inputs, cotangents)
+        return self._dispatch.rows(self._forward, inputs, cotangents)
 
     def write_rows(
         self,
@@ -310,7 +308,7 @@ class Jacobian:
         if examples is None:
             examples = torch.arange(len(out), device=out.device)
         for part in _parts(len(out), self.rows_per_call(inputs)):
-            if (layerwise := self._choices.layerwise) is not None:
+            if (layerwise := self._dispatch.layerwise) is not None:
                 with suppress(NotImplementedError):
                     layerwise.write_rows(inputs, examples[part], cotangents[part], scale, out[part])
                     continue
@@ -322,7 +320,7 @@ class Jacobian:
     def positions(self) -> dict[str, tuple[int, bool]]:
         """See `Layerwise.positions`. It is empty if the rows do not come layer by layer."""
         with suppress(NotImplementedError):
-            if (layerwise := self._choices.layerwise) is not None:
+            if (layerwise := self._dispatch.layerwise) is not None:
                 return layerwise.positions()
         return {}
 
@@ -337,7 +335,7 @@ class Jacobian:
         keep: Callable[[int, str, Tensor, Tensor, Tensor], None],
     ) -> None:
         """Do `Layerwise.write` in parts. `keep` is also told the first row of each."""
-        layerwise = self._choices.layerwise
+        layerwise = self._dispatch.layerwise
         assert layerwise is not None
         for part in _parts(len(examples), self.rows_per_call(inputs)):
             own = {name: x[part] for name, x in slots.items()}

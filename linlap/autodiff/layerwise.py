@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from linlap.autodiff.dispatch_log import ROWS
 from linlap.autodiff.forward import Forward
 from linlap.autodiff.layers import Layers, Repeats, pick
-from linlap.autodiff.ways import ROWS
 from linlap.network.affine import Call, Linear
 from linlap.network.autograd import ROUNDING, describe, leaves, operations
 from linlap.network.inputs import Inputs, take
@@ -40,7 +40,7 @@ class Layerwise:
     """Row i is cotangents[i]' J(inputs[examples[i]]), for sorted `examples`.
 
     Raises NotImplementedError on a batch for which that does not hold: if a layer's rows are not
-    the examples in order, or a weight is used otherwise than in the call that `Choices` checked.
+    the examples in order, or a weight is used otherwise than in the call that `Dispatch` checked.
     """
 
     def __init__(self, forward: Forward) -> None:
@@ -118,7 +118,7 @@ class Layerwise:
                 found[name] = sum(use[0] for use in usual), usual[0][1]
         return found
 
-    def apply(
+    def jvp(
         self,
         inputs: Inputs,
         examples: Tensor,
@@ -159,7 +159,7 @@ class Layerwise:
             is_ours = isinstance(error, NotImplementedError)
             reason = describe(error) if is_ours else "A layer does not have a row for each example."
             if self.is_settled:
-                self._forward.ways.give_up(ROWS, "layer by layer", reason)
+                self._forward.log.give_up(ROWS, "layer by layer", reason)
             raise NotImplementedError(reason) from error
 
     def _tapped(

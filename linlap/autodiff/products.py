@@ -1,4 +1,4 @@
-"""Ways to take J v, J'u and rows that suit any kind of weight. `Jacobian` chooses among them."""
+"""Ways to take J v, J'u and rows that suit any kind of weight. `Dispatch` picks one."""
 
 import threading
 import warnings
@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.func import jvp, vjp, vmap
+from torch.func import vmap
 
 from linlap.autodiff.forward import Forward
 from linlap.autodiff.layers import Layers
@@ -58,7 +58,7 @@ class Linearisation:
         with torch.enable_grad():
             self.outputs = forward(inputs, self._weights, layers)
 
-    def transpose(self, cotangent: Tensor) -> Tensor:
+    def vjp(self, cotangent: Tensor) -> Tensor:
         return flat_gradient(self.outputs, self._weights, cotangent.view_as(self.outputs))
 
     @cached_property
@@ -70,7 +70,7 @@ class Linearisation:
         )
         return cotangent, {name: x for name, x in found if x is not None and x.requires_grad}
 
-    def apply(self, vectors: Tensor, width: int) -> Tensor:
+    def jvp(self, vectors: Tensor, width: int) -> Tensor:
         (cotangent, parts), keep = self._transposed, needs_gradient(self._inputs)
 
         def product(vector: Tensor) -> Tensor:
@@ -86,12 +86,12 @@ class Linearisation:
 class ForwardMode(Linearisation):
     """For an operation with no second derivative, such as hardsigmoid."""
 
-    def apply(self, vectors: Tensor, width: int) -> Tensor:
+    def jvp(self, vectors: Tensor, width: int) -> Tensor:
         network = self._forward.network
 
         def product(vector: Tensor) -> Tensor:
             function = lambda weights: self._forward(self._inputs, weights)  # noqa: E731
-            return jvp(function, (network.weights,), (network.unflatten(vector),))[1]
+            return torch.func.jvp(function, (network.weights,), (network.unflatten(vector),))[1]
 
         with _FORWARD_MODE:
             return in_groups(product, vectors, width)
@@ -100,7 +100,7 @@ class ForwardMode(Linearisation):
 class ByOutputs(Linearisation):
     """A backward pass for each output: the last resort, for a backward with no derivative."""
 
-    def apply(self, vectors: Tensor, width: int) -> Tensor:
+    def jvp(self, vectors: Tensor, width: int) -> Tensor:
         if needs_gradient(self._inputs):
             raise RuntimeError(
                 "Gradients in the inputs need second derivatives, and a custom autograd function "
@@ -116,7 +116,8 @@ class ByOutputs(Linearisation):
 def rows_by_vmap(forward: Forward, inputs: Inputs, cotangents: Tensor) -> dict[str, Tensor]:
     def row(parts: list[Tensor], cotangent: Tensor) -> dict[str, Tensor]:
         example = with_tensors(inputs, (part[None] for part in parts))
-        return vjp(lambda w: forward(example, w)[0], forward.network.weights)[1](cotangent)[0]
+        vjp = torch.func.vjp(lambda w: forward(example, w)[0], forward.network.weights)[1]
+        return vjp(cotangent)[0]
 
     # Per-example gradients of a convolution are slower in the channels-last layout.
     return vmap(row)(tensors(map_tensors(Tensor.contiguous, inputs)), cotangents)
@@ -124,7 +125,7 @@ def rows_by_vmap(forward: Forward, inputs: Inputs, cotangents: Tensor) -> dict[s
 
 def rows_by_loop(forward: Forward, inputs: Inputs, cotangents: Tensor) -> dict[str, Tensor]:
     rows = [
-        Linearisation(forward, take(inputs, slice(index, index + 1))).transpose(cotangent)
+        Linearisation(forward, take(inputs, slice(index, index + 1))).vjp(cotangent)
         for index, cotangent in enumerate(cotangents)
     ]
     return forward.network.unflatten(torch.stack(rows))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from linlap.network.autograd import close, leaves, reached, refusal
+from linlap.network.autograd import close, failure_reason, leaves, reached
 from linlap.network.inputs import Inputs, count, map_tensors, take, tensors
 from linlap.network.network import Network
 from linlap.network.replicas import Wrappers, nested
@@ -45,7 +45,7 @@ class Trunk:
             found = self._outputs(take(self._reduced(whole), some))
             return close(found, take(expected, some), 1e-4)
 
-        if reason := refusal(is_enough):
+        if reason := failure_reason(is_enough):
             raise NotImplementedError(reason)
         # Do without each thing in turn, the largest first.
         held = [(x, path, True) for path, x in whole.entries.items()]
@@ -54,18 +54,18 @@ class Trunk:
         for _, path, is_entry in held:
             if is_entry:
                 self._entries.remove(path)
-                if refusal(is_enough):
+                if failure_reason(is_enough):
                     self._entries.append(path)
                 continue
             self._unread.add(path)
-            if refusal(is_enough):
+            if failure_reason(is_enough):
                 self._overwritten.add(path)
-                if refusal(is_enough):
+                if failure_reason(is_enough):
                     self._unread.remove(path)
         # Filling and copying large blanks can cost more than all the uncertain layers do.
         for path in sorted(self._unread & (self._overwritten | {""})):
             self._shapeless.add(path)
-            if refusal(is_enough):
+            if failure_reason(is_enough):
                 self._shapeless.remove(path)
 
     def features(
@@ -80,7 +80,7 @@ class Trunk:
             expected = outputs.reshape(len(turned), -1)[turned]
             return close(self._outputs(take(self._reduced(whole), turned)), expected, 1e-4)
 
-        reason = refusal(replays) if is_frozen else "its results depend on uncertain weights"
+        reason = failure_reason(replays) if is_frozen else "its results depend on uncertain weights"
         return inputs if reason else self._reduced(whole), outputs, reason
 
     def replay(self, features: Features) -> tuple[Inputs, Wrappers]:

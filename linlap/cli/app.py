@@ -12,6 +12,7 @@ import typer
 import linlap
 from linlap.cli import datasets, gp
 from linlap.cli.audit import audit
+from linlap.cli.csv_writer import write_predictions
 from linlap.cli.export import export
 from linlap.cli.loss import read_likelihood
 from linlap.cli.networks import load_network, load_posterior
@@ -39,11 +40,10 @@ from linlap.cli.options import (
     save_fit,
     writing,
 )
-from linlap.cli.preparation import parse_numbers
-from linlap.cli.sheet import write_predictions
+from linlap.cli.preprocessing import parse_numbers
 from linlap.cli.summary import check_classes, check_compression, describe, tuning_table, with_caveat
 from linlap.files import storage
-from linlap.likelihoods.decisions import Wishes
+from linlap.likelihoods.decisions import Guarantees
 
 _VIEWS: dict[str, Any] = {"auto": "auto", "mirrored": linlap.shifts.mirrored_views, "none": None}
 
@@ -291,7 +291,7 @@ def predict(
             classes=examples.classes,
             all_classes=all_classes,
             level=level,
-            wishes=Wishes(level if by_class else None, by_class, error, false_alarms),
+            guarantees=Guarantees(level if by_class else None, by_class, error, false_alarms),
         )
 
 

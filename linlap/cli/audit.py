@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from linlap import Prediction
+from linlap.cli.csv_writer import write_rows
 from linlap.cli.datasets import NamedData
 from linlap.cli.networks import load_posterior
 from linlap.cli.options import (
@@ -19,7 +20,6 @@ from linlap.cli.options import (
     option,
     writing,
 )
-from linlap.cli.sheet import write_rows
 
 
 def audit(

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from linlap.cli import images
-from linlap.cli.preparation import Preparation
+from linlap.cli.preprocessing import Preparation
 from linlap.models import cifar
 from linlap.runtime import seeding
 

@@ -15,11 +15,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import linlap
-from linlap import Prediction, calibration, models, shifts
+from linlap import Prediction, models, shifts
+from linlap.calibration import tuning
 from linlap.files import storage
 from linlap.likelihoods.decisions import ERROR, FALSE_ALARMS
-from linlap.metrics import Evaluation, format_table
-from linlap.verdict import WIDTH
+from linlap.metrics import Evaluation
+from linlap.metrics.evaluation import format_table
+from linlap.metrics.verdict import WIDTH
 
 CLEAN, SHIFTED = "Clean images", "Shifted images (one pixel down)"
 PHOTOGRAPHS, AGAIN = "Patches of photographs", "Shifted images, calibrated on shifted ones"
@@ -134,7 +136,7 @@ def _calibrated(
         # Its remedy is more data, which the demo lacks. `_PROTOCOL` tells the reader instead.
         warnings.filterwarnings("ignore", "The held-out labels tell too little")
         posterior.calibrate((x, y), progress=progress)
-        plain = calibration.calibrate([(posterior.predict(x).plain(), y)])
+        plain = tuning.calibrate([(posterior.predict(x).plain(), y)])
 
     def decide(images: Tensor, labels: Tensor | None) -> Decisions:
         prediction = posterior.predict(images)

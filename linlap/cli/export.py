@@ -28,11 +28,11 @@ from linlap.cli.options import (
     leads,
     option,
 )
-from linlap.export.traced import free_axes
+from linlap.export.tracing import free_axes
 from linlap.files import storage
-from linlap.laplace.compressing import INPUTS
-from linlap.laplace.posterior import sampled_network
-from linlap.likelihoods.decisions import Wishes
+from linlap.laplace.posterior import predictive_of
+from linlap.laplace.predictive.compression import INPUTS
+from linlap.likelihoods.decisions import Guarantees
 from linlap.network.inputs import count, map_tensors, take, tensors
 
 _AGREEMENT = 0.01  # relative, between the written program and the module
@@ -76,8 +76,8 @@ def export(
     if directions is not None and data is None:
         raise ValueError("--directions compresses the posterior on some inputs. Give --data too.")
     loaded, open_data = load_posterior(posterior, model, checkpoint, device)
-    sampled = sampled_network(loaded)
-    network, calibrated = sampled.network, sampled.calibration and sampled.calibration.scores
+    glm = predictive_of(loaded)
+    network, calibrated = glm.network, glm.calibration and glm.calibration.scores
     if data is None and network.example is None:
         raise ValueError(f"{posterior} does not say what inputs it takes. Give --data.")
     inputs = network.example
@@ -102,8 +102,8 @@ def export(
             false_alarms=false_alarms,
             simultaneous=simultaneous,
         )
-    wishes = Wishes(level, by_class, error, false_alarms, simultaneous)
-    sampled_network(loaded).kept_scores.thresholds(loaded.likelihood, wishes, warn=True)
+    guarantees = Guarantees(level, by_class, error, false_alarms, simultaneous)
+    predictive_of(loaded).kept_scores.thresholds(loaded.likelihood, guarantees, warn=True)
     if module.obstacle:
         raise ValueError(f"{posterior} cannot be exported. {module.obstacle}")
 

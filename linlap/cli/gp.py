@@ -10,6 +10,8 @@ import torch
 import typer
 
 from linlap import gp, kernels
+from linlap.cli.csv_reader import read_table
+from linlap.cli.csv_writer import write_predictions
 from linlap.cli.options import (
     Device,
     Json,
@@ -27,9 +29,7 @@ from linlap.cli.options import (
     save_fit,
     writing,
 )
-from linlap.cli.sheet import write_predictions
-from linlap.cli.table import read_table
-from linlap.metrics import format_table
+from linlap.metrics.evaluation import format_table
 from linlap.solvers.resources import check_choice
 
 app = typer.Typer(help="Gaussian process regression on a CSV table.", no_args_is_help=True)

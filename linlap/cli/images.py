@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from linlap.cli.preparation import Preparation
+from linlap.cli.preprocessing import Preparation
 from linlap.data.sources import SIZE_SAMPLE
 
 _HELD_OUT = ("val", "valid", "validation")

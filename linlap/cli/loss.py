@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from linlap.cli.preparation import parse_numbers
+from linlap.cli.preprocessing import parse_numbers
 from linlap.likelihoods import Likelihood, names
 
 

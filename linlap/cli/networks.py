@@ -14,7 +14,7 @@ from linlap import models
 from linlap.cli import datasets
 from linlap.cli.datasets import NamedData
 from linlap.cli.options import own_device
-from linlap.cli.preparation import Preparation
+from linlap.cli.preprocessing import Preparation
 from linlap.files import checkpoints, migrations
 from linlap.models import cifar
 

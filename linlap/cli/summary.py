@@ -7,10 +7,10 @@ from torch import nn
 
 from linlap import Posterior
 from linlap.cli.datasets import NamedData
-from linlap.export.compression import last_layer
-from linlap.laplace.checks import checked_outputs
-from linlap.laplace.compressing import check_sizes
-from linlap.metrics import format_table
+from linlap.laplace.model.checks import checked_outputs
+from linlap.laplace.predictive.compression import check_sizes
+from linlap.laplace.predictive.surrogate import last_layer
+from linlap.metrics.evaluation import format_table
 from linlap.network.network import Network
 
 

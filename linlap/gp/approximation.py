@@ -164,10 +164,10 @@ class Neighbours:
             for index in (places, places.flip(0))
         )
 
-    def apply(self, vectors: Tensor) -> Tensor:
+    def matvec(self, vectors: Tensor) -> Tensor:
         return (self._forward @ vectors.T.contiguous()).T
 
-    def transpose(self, vectors: Tensor) -> Tensor:
+    def rmatvec(self, vectors: Tensor) -> Tensor:
         return (self._backward @ vectors.T.contiguous()).T
 
     def log_determinant(self) -> float:

@@ -45,7 +45,7 @@ def log_evidence(
         resources.allowed_bytes(),
     )
     residuals, weights = (part.double() / units[:, None] for part in (residuals, weights))
-    gap = residuals - finish(operator.product(weights)) - operator.variances * weights
+    gap = residuals - finish(operator.gram_matvec(weights)) - operator.variances * weights
     found = log_determinant(operator, method, resources.budget, gap)
     misfit = float((weights * (residuals + gap)).sum()) + found.form
     volume = found.value + float((2 * math.pi * operator.variances).log().sum())

@@ -12,7 +12,7 @@ from linlap.files.states import StateFile
 from linlap.gp import inputs
 from linlap.gp.classification import are_classes
 from linlap.gp.conditioning import Settings, choose_method
-from linlap.gp.learning import learn
+from linlap.gp.hyperparameters import learn
 from linlap.gp.posterior import Model, Posterior
 from linlap.gp.prior import draw_prior
 from linlap.kernels.base import as_kernel

@@ -75,7 +75,7 @@ class KernelMatrix:
             return self.whole[ids[:, None], ids]
         return self.kernel(self.x[ids], self.x[ids])
 
-    def apply_rows(self, ids: Tensor, weights: Tensor) -> Tensor:
+    def matvec_rows(self, ids: Tensor, weights: Tensor) -> Tensor:
         """Return these entries of K w."""
         if self.whole is not None:
             return weights @ self.whole[ids].T
@@ -84,7 +84,7 @@ class KernelMatrix:
             len(ids), lambda part: sparse_cross(self.kernel, weights, self.x, points[part]).T
         ).T
 
-    def product(self, vectors: Tensor) -> Generator[float, None, Tensor]:
+    def matvec(self, vectors: Tensor) -> Generator[float, None, Tensor]:
         """Return K v, yielding the passes as they are spent. Each tile serves its mirror too."""
         if self.whole is not None:
             yield 1.0

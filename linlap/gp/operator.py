@@ -124,8 +124,8 @@ class KernelOperator(GramOperator):
         yield 1.0
         return WholeMatrix(**vars(self._rows(self.row_ids(0.0))))
 
-    def product(self, values: Tensor) -> Generator[float, None, Tensor]:
-        return self.matrix.product(values)
+    def gram_matvec(self, values: Tensor) -> Generator[float, None, Tensor]:
+        return self.matrix.matvec(values)
 
     def diagonal(self) -> Tensor:
         return diagonal(self.matrix.kernel, self.matrix.x)
@@ -152,10 +152,10 @@ class KernelRows:
     def gram(self) -> Tensor:
         return self.matrix.gram(self.ids)
 
-    def apply(self, weights: Tensor) -> Tensor:
-        return self.matrix.apply_rows(self.ids, weights)
+    def matvec(self, weights: Tensor) -> Tensor:
+        return self.matrix.matvec_rows(self.ids, weights)
 
-    def add(self, weights: Tensor, values: Tensor) -> None:
+    def add_rmatvec(self, weights: Tensor, values: Tensor) -> None:
         weights.index_add_(1, self.ids, values)
 
 
@@ -166,5 +166,5 @@ class WholeMatrix(KernelRows):
         assert self.matrix.whole is not None
         return self.matrix.whole
 
-    def apply(self, weights: Tensor) -> Tensor:
+    def matvec(self, weights: Tensor) -> Tensor:
         return weights @ self.gram()

@@ -58,7 +58,7 @@ class SubspaceVariance:
         vectors = torch.cat(
             [inverse_root(basis @ basis.T, _RESOLVED) @ basis, probes(x, seed), solved]
         )
-        images = finish(KernelMatrix(kernel, x.double()).product(vectors))
+        images = finish(KernelMatrix(kernel, x.double()).matvec(vectors))
         images.addcmul_(vectors, self._noise)
         # Combinations Q y that are independent and of unit variance, and their covariance with y.
         count = len(vectors) - 2 * _PROBES

@@ -3,7 +3,7 @@
 from linlap.kernels.base import Constant, Kernel, Linear
 from linlap.kernels.empirical import EmpiricalNTK
 from linlap.kernels.infinite import NNGP, NTK
-from linlap.kernels.signals import critical_weight_variance, propagation
+from linlap.kernels.signal_propagation import critical_weight_variance, propagation
 from linlap.kernels.stationary import RBF, Matern12, Matern32, Matern52
 
 __all__ = [

@@ -11,12 +11,13 @@ from torch import Tensor
 from linlap import shifts
 from linlap.data import graphs
 from linlap.data.sources import Pair
-from linlap.laplace.posterior import Posterior, sampled_network
-from linlap.metrics import Evaluation, Scorer
+from linlap.laplace.posterior import Posterior, predictive_of
+from linlap.metrics import Evaluation
+from linlap.metrics.scoring import Scorer
+from linlap.metrics.verdict import with_no_estimate
 from linlap.network.inputs import Inputs, take
 from linlap.rule import Rule
 from linlap.runtime import seeding
-from linlap.verdict import with_no_estimate
 
 Views = Callable[[Inputs], Sequence[Inputs]]
 _ANCHORS = 200  # for the score over views, as each costs about ten predictions
@@ -56,18 +57,18 @@ def evaluate(
         )
     if not (callable(views) or views in ("auto", None)):
         raise ValueError(f"views must be a function, 'auto' or None, not {views!r}.")
-    sampled = sampled_network(posterior)
-    scorer = Scorer(sampled.calibration.plain_temperature if sampled.calibration else None)
+    glm = predictive_of(posterior)
+    scorer = Scorer(glm.calibration.plain_temperature if glm.calibration else None)
     with (
-        sampled.joining(distributed, "evaluate", views is None, callable(views)) as group,
-        sampled.held_out(data, group, progress, graphs.TEST) as (batches, n_examples),
+        glm.joining(distributed, "evaluate", views is None, callable(views)) as group,
+        glm.held_out(data, group, progress, graphs.TEST) as (batches, n_examples),
     ):
         # Spread over the whole set, which may be sorted by class.
         wanted = min(_ANCHORS, max(20, n_examples // 5))
         anchors, seen, largest = set(seeding.permutation(n_examples, "anchors")[:wanted]), 0, 0
         waiting: list[Pair] = []
         for inputs, targets in batches:
-            prediction = sampled.calibrated(sampled.linearise(inputs, group=group))
+            prediction = glm.calibrated(glm.linearise(inputs, group=group))
             scorer.add(prediction, targets)
             if views == "auto":
                 classifier = posterior.likelihood.classifies and prediction.mean.ndim <= 2
@@ -79,10 +80,10 @@ def evaluate(
                 waiting.append((take(inputs, chosen), targets[chosen]))
         for inputs, targets in _pooled(waiting, largest):
             assert callable(views)
-            found = (sampled.linearise(x, group=group) for x in views(inputs))
-            scorer.add_views(list(map(sampled.calibrated, found)), targets)
-    result, fitted = scorer.result(), sampled.fitted
-    is_default = sampled.calibration is None and fitted.rule != Rule()
+            found = (glm.linearise(x, group=group) for x in views(inputs))
+            scorer.add_views(list(map(glm.calibrated, found)), targets)
+    result, fitted = scorer.result(), glm.fitted
+    is_default = glm.calibration is None and fitted.rule != Rule()
     if is_default and posterior.likelihood.classifies and not fitted.estimated:
         return replace(
             result, verdict=with_no_estimate(result.verdict, fitted.baseline is not None)

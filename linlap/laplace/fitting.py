@@ -11,17 +11,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from linlap.files.states import StateFile
-from linlap.laplace import cost, diagonal, opening, posing
-from linlap.laplace.announcing import Announcer
-from linlap.laplace.estimation import Job
-from linlap.laplace.files import FitRecord
-from linlap.laplace.fitted_rule import FittedRule, baseline_of, choose
-from linlap.laplace.posing import Provenance
+from linlap.laplace.ggn import cost
+from linlap.laplace.inference import posing, preparation
+from linlap.laplace.inference.posing import Provenance
+from linlap.laplace.model import diagonal
+from linlap.laplace.model.distributed import open_shared
+from linlap.laplace.model.prior import Hyperparameters, Precision, check_precision
+from linlap.laplace.model.training_set import TrainingSet
+from linlap.laplace.planning.announcement import Announcer
+from linlap.laplace.planning.estimation import Job
 from linlap.laplace.posterior import Posterior
-from linlap.laplace.prior import Hyperparameters, Precision, check_precision
-from linlap.laplace.sampled import SampledNetwork
-from linlap.laplace.sharing import open_shared
-from linlap.laplace.training_set import TrainingSet
+from linlap.laplace.predictive.fitted_rule import FittedRule, baseline_of, choose
+from linlap.laplace.predictive.glm import GLMPredictive
+from linlap.laplace.serialisation import FitRecord
 from linlap.likelihoods import Gaussian, Likelihood, names
 from linlap.network import signature
 from linlap.network.modes import isolated
@@ -148,7 +150,7 @@ def fit(
         if file.saved.get("shares noise") and isinstance(likelihood, Gaussian):
             likelihood = replace(likelihood, shared_noise=True)
         # A resumed fit keeps the choices that followed from the memory that was free.
-        data = opening.open_training_set(
+        data = preparation.open_training_set(
             network,
             open_shared(data, network.module, group),
             likelihood,
@@ -174,9 +176,9 @@ def fit(
         )
         # Choosing also refuses what cannot fit, before all of it is read.
         announcer.before_survey(choose_method(), resumed=bool(file.saved))
-        opening.check_derivatives(data)
+        preparation.check_derivatives(data)
         asked_for = {"likelihood": repr(data.likelihood), "prior": repr((prior, prior_precision))}
-        set_up, method = opening.set_up(data, file.saved), choose_method()
+        set_up, method = preparation.set_up(data, file.saved), choose_method()
         announcer.describe(method)
         how = Provenance(
             method.name,
@@ -236,7 +238,7 @@ def fit(
     if converged:
         _warn_of_degenerate_evidence(hyper, history[-1].effective_dimension, fitted.consults)
     likelihood = data.likelihood.with_noise(hyper.noise_std())
-    sampled = SampledNetwork(
+    glm = GLMPredictive(
         network,
         likelihood,
         fitted.vectors(samples),
@@ -246,9 +248,7 @@ def fit(
     )
     how = replace(how, ways=data.jacobian.ways())
     weighted = data.source.row_weights
-    return Posterior(
-        sampled, FitRecord(hyper.scale(), history, converged, how, weighted, seen=seen)
-    )
+    return Posterior(glm, FitRecord(hyper.scale(), history, converged, how, weighted, seen=seen))
 
 
 def _describe(data: TrainingSet, how: Provenance, asked_for: Record, model: str | None) -> Record:

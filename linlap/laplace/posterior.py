@@ -17,14 +17,15 @@ from linlap import arrays
 from linlap.acquisition import acquire
 from linlap.data.pools import is_batched, read_pool
 from linlap.data.sources import reads_by_index
-from linlap.export.serving import PosteriorModule
-from linlap.laplace import files, leaving_out, marginal
-from linlap.laplace.calibrating import calibrate
-from linlap.laplace.compressing import compress
-from linlap.laplace.evidence import Round
-from linlap.laplace.fitted_rule import baseline_of, choose
-from linlap.laplace.sampled import SampledNetwork
-from linlap.laplace.updating import Continuation
+from linlap.laplace import serialisation
+from linlap.laplace.inference import leave_one_out, log_evidence
+from linlap.laplace.inference.mackay import Round
+from linlap.laplace.inference.updating import Continuation
+from linlap.laplace.predictive.compression import compress
+from linlap.laplace.predictive.fitted_rule import baseline_of, choose
+from linlap.laplace.predictive.glm import GLMPredictive
+from linlap.laplace.predictive.held_out import calibrate
+from linlap.laplace.predictive.module import PosteriorModule
 from linlap.likelihoods import Likelihood
 from linlap.likelihoods.operators import Operator
 from linlap.metrics import Score
@@ -39,22 +40,22 @@ from linlap.solvers.resources import Limits, Resources, check_solve
 class Posterior:
     """Samples of a linearised network's weights. `linlap.fit` and `linlap.load` make one."""
 
-    def __init__(self, sampled: SampledNetwork, fit: files.FitRecord) -> None:
-        self.temperature, self.spread = sampled.temperature, sampled.spread
+    def __init__(self, glm: GLMPredictive, fit: serialisation.FitRecord) -> None:
+        self.temperature, self.spread = glm.temperature, glm.spread
         self.notes: dict[str, Any] = {}  # the user's own JSON, saved with the posterior
-        self._sampled, self._fit = sampled, fit
+        self._glm, self._fit = glm, fit
 
     def __repr__(self) -> str:
-        sampled = self._sampled
-        kept = f" compressed to {len(sampled.samples)} directions" if sampled.compression else ""
+        glm = self._glm
+        kept = f" compressed to {len(glm.samples)} directions" if glm.compression else ""
         return (
-            f"Posterior({sampled.network.size:,} weights, {self.n_samples} samples{kept}, "
+            f"Posterior({glm.network.size:,} weights, {self.n_samples} samples{kept}, "
             f"effective dimension {self.effective_dimension:,.1f}, converged={self.converged})"
         )
 
     @property
     def likelihood(self) -> Likelihood:
-        return self._sampled.likelihood
+        return self._glm.likelihood
 
     @property
     def history(self) -> list[Round]:
@@ -72,7 +73,7 @@ class Posterior:
     def noise_std(self) -> float | Tensor | None:
         """The regression noise: a number, or a tensor with one for each output."""
         noise = self.history[-1].noise_std
-        return self._sampled.samples.new_tensor(noise) if isinstance(noise, tuple) else noise
+        return self._glm.samples.new_tensor(noise) if isinstance(noise, tuple) else noise
 
     @property
     def effective_dimension(self) -> float:
@@ -81,7 +82,7 @@ class Posterior:
 
     @property
     def n_samples(self) -> int:
-        return self._sampled.n_samples
+        return self._glm.n_samples
 
     @property
     def solver(self) -> str:
@@ -96,12 +97,12 @@ class Posterior:
     def weight_samples(self) -> dict[str, Tensor]:
         """The samples as offsets from the trained weights, by name: (K, *weight.shape)."""
         self._prior_std("weight_samples")
-        return self._sampled.network.unflatten(self._sampled.samples)
+        return self._glm.network.unflatten(self._glm.samples)
 
     @property
     def prior_std(self) -> dict[str, Tensor]:
         """The prior's standard deviation of each uncertain weight, by name."""
-        return self._sampled.network.unflatten(self._prior_std("prior_std"))
+        return self._glm.network.unflatten(self._prior_std("prior_std"))
 
     def _prior_std(self, wanted: str) -> Tensor:
         """Return it for a call that needs the full posterior."""
@@ -127,17 +128,17 @@ class Posterior:
         >>> posterior.predict(x[:3]).samples.shape
         torch.Size([64, 3, 1])
         """
-        sampled = sampled_network(self)
-        batches: Iterable[Inputs] = [arrays.as_tensors(inputs, sampled.columns.inputs)]
+        glm = predictive_of(self)
+        batches: Iterable[Inputs] = [arrays.as_tensors(inputs, glm.columns.inputs)]
         if is_batched(inputs):
-            read = read_pool(inputs, sampled.network.module, sampled.columns.inputs, in_turn=True)
+            read = read_pool(inputs, glm.network.module, glm.columns.inputs, in_turn=True)
             total = (
                 len(inputs) if isinstance(inputs, DataLoader) and reads_by_index(inputs) else None
             )
             batches = tqdm((x for _, x in read), "predicting", total, disable=not progress, delay=1)
         if self.likelihood.is_large:
             batches = [joined(list(batches))]
-        parts = [sampled.predict(batch, approximate) for batch in batches]
+        parts = [glm.predict(batch, approximate) for batch in batches]
         if not parts:
             raise ValueError("There are no inputs to predict at: the data is empty.")
         return Prediction.joined(parts)
@@ -152,8 +153,8 @@ class Posterior:
         >>> posterior.acquire(torch.tensor([[0.0], [3.0], [3.0], [-2.0]]), 2)
         tensor([1, 3])
         """
-        batches = read_pool(pool, self._sampled.network.module, self._sampled.columns.inputs)
-        return acquire(self._sampled.linearise, batches, n, progress)
+        batches = read_pool(pool, self._glm.network.module, self._glm.columns.inputs)
+        return acquire(self._glm.linearise, batches, n, progress)
 
     def compressed(self, data: Any, directions: int = 0, *, progress: bool = True) -> "Posterior":
         """Return a new posterior that predicts at the cost of a few forward passes.
@@ -168,9 +169,9 @@ class Posterior:
         torch.Size([64, 3, 1])
         """
         self._prior_std("compressed")
-        sampled = compress(sampled_network(self), self._fit, data, directions, progress)
+        glm = compress(predictive_of(self), self._fit, data, directions, progress)
         fit = replace(self._fit, prior_std=None, row_weights=None, history=list(self.history))
-        light = Posterior(sampled, fit)
+        light = Posterior(glm, fit)
         light.notes = copy.deepcopy(self.notes)
         return light
 
@@ -186,7 +187,7 @@ class Posterior:
         ['mean', 'variance', 'total_variance']
         """
         if directions is None:
-            return PosteriorModule(sampled_network(self), example)
+            return PosteriorModule(predictive_of(self), example)
         if example is None:
             raise ValueError(
                 "Compression needs inputs: call posterior.module(inputs, directions=0)."
@@ -215,11 +216,11 @@ class Posterior:
         with self._continuing(limits, distributed, "add_samples", n_samples) as further:
             samples, outcome = further.more_samples(data, n_samples)
         outcome.warn()
-        old = self._sampled
+        old = self._glm
         vectors = old.fitted.vectors(torch.cat([old.samples, samples]))
         # The conformal scores were those of other predictions.
         tuned = old.calibration and replace(old.calibration, scores=None)
-        self._sampled = replace(old, vectors=vectors, calibration=tuned)
+        self._glm = replace(old, vectors=vectors, calibration=tuned)
         self._fit = replace(self._fit, converged=self.converged and outcome.shortfall is None)
         return self
 
@@ -246,7 +247,7 @@ class Posterior:
         >>> round(float(posterior.predict(torch.tensor([[5.0]])).centre))
         5
         """
-        limits, old = Limits(max_passes, max_minutes, progress=progress), self._sampled.fitted
+        limits, old = Limits(max_passes, max_minutes, progress=progress), self._glm.fitted
         with self._continuing(limits, distributed, "update") as further:
             new = further.more_data(new_data, seen, sample_weight, old, self.history[-1])
             fitted = replace(old, mode=new.mode, baseline=baseline_of(new.data, Rule()))
@@ -257,7 +258,7 @@ class Posterior:
         fitted = replace(fitted, shift=new.shift)
         vectors = fitted.vectors(new.samples)
         self.temperature, self.spread = fitted.temperature, 1.0
-        self._sampled = replace(self._sampled, vectors=vectors, fitted=fitted, calibration=None)
+        self._glm = replace(self._glm, vectors=vectors, fitted=fitted, calibration=None)
         self._fit = replace(
             self._fit,
             history=[*self.history, new.summary],
@@ -295,17 +296,17 @@ class Posterior:
         tensor(7)
         """
         with self._continuing(Limits(progress=progress), False, "leave_one_out") as further:
-            model = further.linear_model(training_data, self._sampled.fitted.mode)
-            found, doubts = leaving_out.leave_one_out(model, self.converged)
+            model = further.linear_model(training_data, self._glm.fitted.mode)
+            found, doubts = leave_one_out.leave_one_out(model, self.converged)
         if model.outcome is not None:
             model.outcome.warn()
         for doubt in doubts:
             warnings.warn(doubt, stacklevel=2)
-        fitted = self._sampled.fitted
+        fitted = self._glm.fitted
         rule = fitted.baseline.rule if fitted.baseline else fitted.rule
         rule = Rule() if self.likelihood.has_noise else rule  # for which the result is exact
-        return replace(found, rule=rule, columns=self._sampled.columns.targets).to(
-            self._sampled.network.model_device
+        return replace(found, rule=rule, columns=self._glm.columns.targets).to(
+            self._glm.network.model_device
         )
 
     def log_evidence(
@@ -342,8 +343,8 @@ class Posterior:
         """
         limits = Limits(max_passes, max_minutes, progress=progress)
         with self._continuing(limits, False, "log_evidence") as further:
-            model = further.linear_model(training_data, self._sampled.fitted.mode)
-            value, found = marginal.log_evidence(model, further.resources.budget)
+            model = further.linear_model(training_data, self._glm.fitted.mode)
+            value, found = log_evidence.log_evidence(model, further.resources.budget)
         if model.outcome is not None:
             model.outcome.warn()
         found.warn()
@@ -353,17 +354,17 @@ class Posterior:
     def _continuing(
         self, limits: Limits, distributed: bool | None, *job: Any
     ) -> Iterator[Continuation]:
-        sampled, fit, device = sampled_network(self), self._fit, self._sampled.network.device
+        glm, fit, device = predictive_of(self), self._fit, self._glm.network.device
         prior_std = self._prior_std(job[0])
-        with sampled.joining(distributed, *job, limits.shared()) as group, isolated(device):
+        with glm.joining(distributed, *job, limits.shared()) as group, isolated(device):
             yield Continuation(
-                sampled.network,
-                sampled.likelihood,
+                glm.network,
+                glm.likelihood,
                 prior_std,
-                sampled.samples,
-                sampled.fitted.learnt,
+                glm.samples,
+                glm.fitted.learnt,
                 fit.row_weights,
-                sampled.columns,
+                glm.columns,
                 fit.provenance,
                 Resources(limits, device, group),
             )
@@ -399,20 +400,20 @@ class Posterior:
         >>> posterior.calibrate(x[100:]).predict(100 * x[:2]).unfamiliar()
         tensor([True, True])
         """
-        sampled = calibrate(
-            sampled_network(self), self._fit.seen, validation_data, objective, progress, distributed
+        glm = calibrate(
+            predictive_of(self), self._fit.seen, validation_data, objective, progress, distributed
         )
-        self._sampled, self.temperature, self.spread = sampled, sampled.temperature, sampled.spread
+        self._glm, self.temperature, self.spread = glm, glm.temperature, glm.spread
         return self
 
     def save(self, path: str | Path) -> None:
         """Write one safetensors file. The network's own weights are not in it."""
-        files.write(path, sampled_network(self), self._fit, self.notes)
+        serialisation.write(path, predictive_of(self), self._fit, self.notes)
 
 
-def sampled_network(posterior: Posterior) -> SampledNetwork:
+def predictive_of(posterior: Posterior) -> GLMPredictive:
     """Return what the posterior predicts with now. No later change to it reaches this value."""
-    return replace(posterior._sampled, temperature=posterior.temperature, spread=posterior.spread)
+    return replace(posterior._glm, temperature=posterior.temperature, spread=posterior.spread)
 
 
 def load(
@@ -428,7 +429,7 @@ def load(
     >>> linlap.load("posterior", model).noise_std
     0.5
     """
-    sampled, fit, notes = files.read(path, model, operator, output)
-    posterior = Posterior(sampled, fit)
+    glm, fit, notes = serialisation.read(path, model, operator, output)
+    posterior = Posterior(glm, fit)
     posterior.notes = notes
     return posterior

@@ -178,7 +178,7 @@ class Likelihood(ABC):
         """
         return False
 
-    def other_readings(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    def other_parameterisations(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Return `log_prob` under each other meaning that outputs often have, by its remedy."""
         return {}
 

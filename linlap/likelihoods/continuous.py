@@ -322,7 +322,7 @@ class Heteroscedastic(Continuous):
         raw = raw.clamp(min=0)
         return power * raw.log(), power / raw
 
-    def other_readings(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    def other_parameterisations(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         found = {}
         for scale in set(_SCALES) - {self.scale}:
             remedy = (

@@ -60,7 +60,7 @@ class Poisson(Likelihood):
         )
         return DiagonalCurvature((outputs / 2).exp() * self.observed(targets))
 
-    def other_readings(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    def other_parameterisations(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         remedy = "as rates, and not as their logarithms. Have the model return the logarithm"
         return {remedy: self.log_prob(outputs.log()[None], targets)}
 

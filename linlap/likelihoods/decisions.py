@@ -12,7 +12,7 @@ import torch
 from scipy.stats import binom
 from torch import Tensor
 
-from linlap.likelihoods import conformal, familiarity
+from linlap.likelihoods import conformal, ood
 from linlap.likelihoods.base import Likelihood, TargetDistribution
 from linlap.likelihoods.conformal import TooFewExamplesError
 
@@ -25,7 +25,7 @@ _UNLABELLED = "unlabelled"  # marks the scores of inputs whose targets were not 
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Guarantees:
     """What a table or a module is to decide.
 
     A rate of None stands for its default, and that decision is left out if the held-out examples
@@ -137,18 +137,22 @@ class HeldOut:
         return cuts[passed - 1 : passed] if passed else cuts.new_tensor([math.inf])
 
     def thresholds(
-        self, likelihood: Likelihood, wishes: Wishes, warn: bool = False, usual_level: float = LEVEL
+        self,
+        likelihood: Likelihood,
+        guarantees: Guarantees,
+        warn: bool = False,
+        usual_level: float = LEVEL,
     ) -> dict[str, Tensor]:
         """Return what `decide` takes. With `warn`, say what a calibrated posterior cannot give."""
-        if not likelihood.classifies and (wishes.by_class or wishes.error is not None):
+        if not likelihood.classifies and (guarantees.by_class or guarantees.error is not None):
             raise ValueError("by_class and error are for classification. Leave them out.")
-        is_named = wishes.by_class or wishes.simultaneous
-        level = LEVEL if is_named and wishes.level is None else wishes.level
-        usual_sets = partial(self.conformal, simultaneous=wishes.simultaneous)
+        is_named = guarantees.by_class or guarantees.simultaneous
+        level = LEVEL if is_named and guarantees.level is None else guarantees.level
+        usual_sets = partial(self.conformal, simultaneous=guarantees.simultaneous)
         asked: dict[str, tuple[Callable[[float], Tensor], float | None, float]] = {
-            "conformal": (self.by_class if wishes.by_class else usual_sets, level, usual_level),
-            "accepted": (self.confidence, wishes.error, ERROR),
-            "unfamiliar": (self.novelty, wishes.false_alarms, FALSE_ALARMS),
+            "conformal": (self.by_class if guarantees.by_class else usual_sets, level, usual_level),
+            "accepted": (self.confidence, guarantees.error, ERROR),
+            "unfamiliar": (self.novelty, guarantees.false_alarms, FALSE_ALARMS),
         }
         found = {}
         for name, (find, rate, usual) in asked.items():
@@ -161,15 +165,15 @@ class HeldOut:
                     output = "sets" if name == "conformal" and likelihood.classifies else name
                     warnings.warn(f"The output `{output}` is left out. {error}", stacklevel=2)
         if warn and "accepted" in found:
-            warn_if_nothing_is_accepted(found["accepted"], wishes.error or ERROR)
-        return found | (familiarity.statistics(self.scores) if "unfamiliar" in found else {})
+            warn_if_nothing_is_accepted(found["accepted"], guarantees.error or ERROR)
+        return found | (ood.statistics(self.scores) if "unfamiliar" in found else {})
 
 
 def _novelty_scores(tuning: Scored, kept: Scored) -> dict[str, Tensor]:
     """Describe the familiar inputs by one half, and score the other, as new ones will be."""
-    found, scores = familiarity.describe([each for each, _ in tuning]), []
+    found, scores = ood.describe([each for each, _ in tuning]), []
     for key, (each, y) in enumerate(kept):
-        values = familiarity.score(each, found)
+        values = ood.score(each, found)
         if each.likelihood.exclusive:
             values = values.where(each.likelihood.observed(y), math.nan)
         scores.append(conformal.one_of_each(values, key).cpu())
@@ -185,7 +189,7 @@ def decide(targets: TargetDistribution, thresholds: Mapping[str, Tensor]) -> dic
         found["lower"], found["upper"] = targets.conformal_interval(thresholds["conformal"])
     scores = {
         "accepted": lambda: targets.confidence,
-        "unfamiliar": lambda: familiarity.score(targets, thresholds),
+        "unfamiliar": lambda: ood.score(targets, thresholds),
     }
     for name, score in scores.items():
         if name in thresholds:

@@ -94,7 +94,7 @@ def describe(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def refusal(check: Callable[[], bool]) -> str:
+def failure_reason(check: Callable[[], bool]) -> str:
     """Return why a check fails, or "" if it passes."""
     try:
         return "" if check() else "its result disagreed with the plain one"

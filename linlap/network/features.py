@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from linlap.network import selection
-from linlap.network.autograd import close, refusal
+from linlap.network.autograd import close, failure_reason
 from linlap.network.inputs import Inputs, Joined, count, take, tensors
 from linlap.network.network import Network
 
@@ -81,7 +81,7 @@ def find_layer(network: Network, example: Inputs) -> FeatureLayer | None:
         first, second = layer.features(recorder, example, size), layer.features(again, turned, size)
         return first is not None and second is not None and close(second, first[order], _AGREEMENT)
 
-    return None if refusal(keeps_the_order) else layer
+    return None if failure_reason(keeps_the_order) else layer
 
 
 def recording(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.func import debug_unwrap
 from torch.nn.utils import parametrize
 
-from linlap.network.autograd import close, leaves, reached, refusal
+from linlap.network.autograd import close, failure_reason, leaves, reached
 from linlap.network.inputs import tensors
 from linlap.runtime import seeding
 
@@ -53,7 +53,7 @@ def _norms(module: nn.Module, run: Callable[..., Tensor]) -> list[nn.Module]:
     def note(kind: type, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if kind not in acts_so and args and isinstance(x := args[0], Tensor):
             ignores = partial(_ignores_size, forward, x, args[1:], kwargs)
-            acts_so[kind] = x.is_floating_point() and not refusal(ignores)
+            acts_so[kind] = x.is_floating_point() and not failure_reason(ignores)
         return forward(*args, **kwargs)
 
     def has_only_vectors(layer: nn.Module) -> bool:
@@ -112,7 +112,7 @@ def unused(module: nn.Module, uncertain: Collection[str], run: Callable[..., Ten
         blanks = {name: torch.full_like(fixed[name], math.nan) for name in idle}
         return bool(idle) and close(run(blanks).detach(), outputs.detach(), _UNMOVED)
 
-    return [] if not fixed or refusal(do_without) else idle
+    return [] if not fixed or failure_reason(do_without) else idle
 
 
 def merged(

@@ -93,7 +93,7 @@ def _exact(operator: Operator, vectors: Tensor) -> Determinant:
     factor = noisy_factor(rows.gram(), rows.noise)
     value = float(2 * factor.diagonal().log().sum() - rows.noise.log().sum())
     is_dual = isinstance(operator, GramOperator)
-    images = vectors if is_dual else rows.apply(vectors)
+    images = vectors if is_dual else rows.matvec(vectors)
     form = float(torch.linalg.solve_triangular(factor, images.T, upper=False).square().sum())
     return Determinant(value, 0.0, form if is_dual else float(vectors.square().sum()) - form)
 
@@ -104,7 +104,7 @@ def _of_kernel(operator: GramOperator, budget: Budget, vectors: Tensor) -> Deter
 
     def product(white: Tensor) -> Generator[float, None, Tensor]:
         values = inverse.root_transpose(white)
-        return inverse.root((yield from operator.product(values)).double() + noise * values)
+        return inverse.root((yield from operator.gram_matvec(values)).double() + noise * values)
 
     probes = seeding.normal((operator.n_samples, len(noise)), noise, "determinant").sign()
 
@@ -137,14 +137,14 @@ def _of_weights(
         rounded = directions.to(like)
         images = torch.zeros_like(rounded)
         for rows, share in sweep():
-            rows.add(images, rows.apply(rounded) / rows.noise)
+            rows.add_rmatvec(images, rows.matvec(rounded) / rows.noise)
             yield share
         return directions + images
 
     def start() -> Generator[float, None, tuple[Tensor, Tensor]]:
         probes, effects = torch.zeros_like(like[:count]), vectors.new_zeros(2)
         for rows, share in sweep():
-            rows.add(probes, rows.targets[:count].sign() * rows.noise.rsqrt())
+            rows.add_rmatvec(probes, rows.targets[:count].sign() * rows.noise.rsqrt())
             if samples is not None and ids is not None:
                 effects += _thinning_effects(operator, rows, samples.to(like))
             yield share
@@ -169,7 +169,7 @@ def _thinning_effects(operator: Operator, rows: Rows, samples: Tensor) -> Tensor
     A kept row with leverage l stands for light rows that add l together, and adds log(1 + l).
     """
     dropped = (1 - rows.noise / operator.noise[rows.groups]).double()
-    leverage = (rows.apply(samples).square().mean(0) / rows.noise).double()
+    leverage = (rows.matvec(samples).square().mean(0) / rows.noise).double()
     return torch.stack([leverage - leverage.log1p(), leverage.log1p().square()]) @ dropped
 
 

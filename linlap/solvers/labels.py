@@ -33,7 +33,7 @@ class Logits(Protocol):
     def slopes(self, direction: Tensor) -> Tensor:
         """(weights,) -> (positions, classes), what a move of the weights adds to the logits."""
 
-    def pull_back(self, values: Tensor) -> Tensor:
+    def vjp(self, values: Tensor) -> Tensor:
         """(positions, classes) -> (weights,), the transpose of `slopes`."""
 
 

@@ -55,7 +55,7 @@ class Operator(ABC):
         """Return a softmax's data, if its mode is wanted. That is no column of a linear system."""
         return None
 
-    def watch(self, answers: Tensor) -> Tensor | None:
+    def monitor(self, answers: Tensor) -> Tensor | None:
         """Return the outputs that these answers give at fixed inputs, (k, inputs, outputs)."""
         return None
 
@@ -75,28 +75,28 @@ class Operator(ABC):
         targets, noise, groups = (torch.cat(x, dim=-1) for x in zip(*parts, strict=True))
         return targets, noise, groups
 
-    def apply(self, weights: Tensor) -> Generator[float, None, Tensor]:
+    def matvec(self, weights: Tensor) -> Generator[float, None, Tensor]:
         """Return G z."""
         parts = []
         for rows in self.batches(None):
-            parts.append(rows.apply(weights))
+            parts.append(rows.matvec(weights))
             yield len(weights) / len(self.centres) / self.n_batches / 2
         return torch.cat(parts, dim=1)
 
-    def add(self, weights: Tensor, values: Tensor) -> Iterator[float]:
+    def add_rmatvec(self, weights: Tensor, values: Tensor) -> Iterator[float]:
         """Add G'a to `weights`."""
         for rows in self.batches(None):
             own, values = values.tensor_split([len(rows.groups)], dim=1)
-            rows.add(weights, own.to(weights))
+            rows.add_rmatvec(weights, own.to(weights))
             yield len(weights) / len(self.centres) / self.n_batches / 2
 
-    def product(self, values: Tensor) -> Generator[float, None, Tensor]:
+    def gram_matvec(self, values: Tensor) -> Generator[float, None, Tensor]:
         """Return G G'a."""
         parts = []
         for some in values.split(max(1, _HELD // self.centres.shape[1])):
             weights = self.centres.new_zeros(len(some), self.centres.shape[1])
-            yield from self.add(weights, some)
-            parts.append((yield from self.apply(weights)))
+            yield from self.add_rmatvec(weights, some)
+            parts.append((yield from self.matvec(weights)))
         return torch.cat(parts)
 
 
@@ -113,7 +113,7 @@ class GramOperator(Operator):
     def batches(self, order: int | None) -> Iterator[HeldRows]: ...
 
     @abstractmethod
-    def product(self, values: Tensor) -> Generator[float, None, Tensor]: ...
+    def gram_matvec(self, values: Tensor) -> Generator[float, None, Tensor]: ...
 
     @abstractmethod
     def diagonal(self) -> Tensor:
@@ -127,10 +127,10 @@ class GramOperator(Operator):
     def preconditioner(self) -> LowRank:
         """Return an approximate inverse of K + noise, in float64."""
 
-    def apply(self, weights: Tensor) -> Generator[float, None, Tensor]:
-        return self.product(weights)
+    def matvec(self, weights: Tensor) -> Generator[float, None, Tensor]:
+        return self.gram_matvec(weights)
 
-    def add(self, weights: Tensor, values: Tensor) -> Iterator[float]:
+    def add_rmatvec(self, weights: Tensor, values: Tensor) -> Iterator[float]:
         weights += values
         yield from ()
 

@@ -15,9 +15,9 @@ _JITTERS = (1e-13, 1e-11, 1e-9, 1e-7, 1e-5, 0.0)
 class Whitening(Protocol):
     """A matrix W whose W'W is the inverse of a covariance. It acts on each of k vectors."""
 
-    def apply(self, vectors: Tensor) -> Tensor: ...
+    def matvec(self, vectors: Tensor) -> Tensor: ...
 
-    def transpose(self, vectors: Tensor) -> Tensor: ...
+    def rmatvec(self, vectors: Tensor) -> Tensor: ...
 
     def log_determinant(self) -> float:
         """Return that of the covariance."""
@@ -27,10 +27,10 @@ class Diagonal:
     def __init__(self, variances: Tensor) -> None:
         self._scale = variances.rsqrt()
 
-    def apply(self, vectors: Tensor) -> Tensor:
+    def matvec(self, vectors: Tensor) -> Tensor:
         return vectors * self._scale
 
-    transpose = apply
+    rmatvec = matvec
 
     def log_determinant(self) -> float:
         return -2 * float(self._scale.log().sum())
@@ -45,21 +45,21 @@ class LowRank:
     def __init__(self, factor: Tensor, rest: Whitening) -> None:
         self._rest, self._factor = rest, factor
         for rows in factor.split(64):
-            rows.copy_(rest.apply(rows))
+            rows.copy_(rest.matvec(rows))
         self._values, self._vectors = spectrum(self._factor)
 
     def __call__(self, vectors: Tensor) -> Tensor:
-        white = self._rest.apply(vectors)
+        white = self._rest.matvec(vectors)
         inner = (white @ self._factor.T).double() @ self._vectors / (1 + self._values)
         inner = (inner @ self._vectors.T).to(white.dtype)
-        return self._rest.transpose(white.addmm_(inner, self._factor, alpha=-1))
+        return self._rest.rmatvec(white.addmm_(inner, self._factor, alpha=-1))
 
     def root(self, vectors: Tensor) -> Tensor:
         """Return R v, where R'R is this inverse."""
-        return self._shrunk(self._rest.apply(vectors))
+        return self._shrunk(self._rest.matvec(vectors))
 
     def root_transpose(self, vectors: Tensor) -> Tensor:
-        return self._rest.transpose(self._shrunk(vectors))
+        return self._rest.rmatvec(self._shrunk(vectors))
 
     def _shrunk(self, white: Tensor) -> Tensor:
         """Multiply by (I + F'F)^-1/2, for the whitened F."""

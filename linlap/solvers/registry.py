@@ -7,17 +7,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from linlap.solvers import primal
-from linlap.solvers.cg import CGSolver
-from linlap.solvers.conjugate_mode import ConjugateMode
 from linlap.solvers.cost import Cost, Size
-from linlap.solvers.dual import DualSolver
-from linlap.solvers.dual_descent import DualDescent
-from linlap.solvers.dual_mode import DualMode
-from linlap.solvers.exact import ExactSolver
 from linlap.solvers.interface import Solver
+from linlap.solvers.methods import primal_cg
+from linlap.solvers.methods.cg import CGSolver
+from linlap.solvers.methods.conjugate_mode import ConjugateMode
+from linlap.solvers.methods.dual import DualSolver
+from linlap.solvers.methods.dual_descent import DualDescent
+from linlap.solvers.methods.dual_mode import DualMode
+from linlap.solvers.methods.exact import ExactSolver
+from linlap.solvers.methods.sgd import SGDSolver
 from linlap.solvers.operator import Operator
-from linlap.solvers.sgd import SGDSolver
 
 SOLVERS: dict[str, type[Solver]] = {
     "dual": DualSolver,
@@ -43,8 +43,8 @@ class Method:
 
     @property
     def _kind(self) -> type[Solver]:
-        if self.name == "cg" and primal.suits(self.size):
-            return primal.PrimalCG
+        if self.name == "cg" and primal_cg.suits(self.size):
+            return primal_cg.PrimalCG
         return (SOLVERS if self.size.explicit else SOLVERS | _FOR_KERNELS)[self.name]
 
     @property

@@ -30,10 +30,10 @@ class Rows(Protocol):
     def groups(self) -> Tensor:
         """(rows,), the noise level that each row has."""
 
-    def apply(self, weights: Tensor) -> Tensor:
+    def matvec(self, weights: Tensor) -> Tensor:
         """Return G z: (k, weights) -> (k, rows)."""
 
-    def add(self, weights: Tensor, values: Tensor) -> None:
+    def add_rmatvec(self, weights: Tensor, values: Tensor) -> None:
         """Add G'a to `weights`."""
 
 
@@ -71,11 +71,11 @@ class RowMatrix:
             total.addmm_(part, part.T)
         return total
 
-    def apply(self, weights: Tensor) -> Tensor:
+    def matvec(self, weights: Tensor) -> Tensor:
         # On a CPU this order of the factors is up to twice as fast as the other.
         return (self.matrix @ weights.to(self.matrix.dtype).T).T.to(weights.dtype)
 
-    def add(self, weights: Tensor, values: Tensor) -> None:
+    def add_rmatvec(self, weights: Tensor, values: Tensor) -> None:
         if weights.dtype == self.matrix.dtype:
             weights.addmm_(values, self.matrix)
         else:

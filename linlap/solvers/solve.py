@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from linlap.solvers.budget import Budget, ConvergenceWarning
-from linlap.solvers.conjugate_mode import ConjugateMode
-from linlap.solvers.dual_mode import DualMode
 from linlap.solvers.interface import Iteration, Record, Solver, Statistics
+from linlap.solvers.methods.conjugate_mode import ConjugateMode
+from linlap.solvers.methods.dual_mode import DualMode
 from linlap.solvers.operator import GramOperator, Operator
 from linlap.solvers.registry import Method
-from linlap.solvers.stopping import OUT_OF_BUDGET, Judge
+from linlap.solvers.stopping import OUT_OF_BUDGET, StoppingRule
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Options:
 
 
 def solve(problem: Problem, options: Options, start: Record | None = None) -> Solution:
-    """Solve and tune until the judge stops it. `start` is the `record` of an interrupted solve."""
+    """Solve and tune until the stopping rule is met. `start` is an interrupted solve's `record`."""
     run = Run(problem, options)
     if start:
         run.restore(start)
@@ -109,7 +109,7 @@ class Run:
                 else DualMode(self._operator, labels)
             )
         samples = [self._operator.n_samples] + [0] * len(self._modes)
-        self._judge = Judge(self._method.tolerance, self._tuner is not None, samples)
+        self._stopping = StoppingRule(self._method.tolerance, self._tuner is not None, samples)
         self._has_stepped = False  # in this call
         if isinstance(self._operator, GramOperator):
             self._budget.unless_limited(self._solver.most_passes)
@@ -120,39 +120,39 @@ class Run:
 
     def to_the_end(self) -> str | None:
         """Return why the solve stopped early, if it did."""
-        judge = self._judge
+        stopping = self._stopping
         while True:
-            while (index := judge.pending()) is not None:
+            while (index := stopping.pending()) is not None:
                 if shortfall := self._step(index):
                     return shortfall
             if self._tuner is None:
                 return None
             found = self.solution()
-            if judge.wants_a_move(self._tuner.distance(found)):
-                if shortfall := judge.refuses_a_move(self._budget.spent):
+            if stopping.needs_retuning(self._tuner.distance(found)):
+                if shortfall := stopping.reason_not_to_retune(self._budget.spent):
                     return shortfall
                 self._retune(*self._tuner.move(found))
-            elif judge.pending() is None:
+            elif stopping.pending() is None:
                 return None
 
     def _step(self, index: int) -> str | None:
-        part, judge, budget = self._parts[index], self._judge, self._budget
+        part, stopping, budget = self._parts[index], self._stopping, self._budget
         # A new operator gets a step in any case, so that the samples belong to it.
-        if budget.spent and judge.error(0) < math.inf:
+        if budget.spent and stopping.error(0) < math.inf:
             return OUT_OF_BUDGET
-        budget.forecast(*judge.forecast())
-        whole = part.ATOMIC and judge.error(index) == math.inf
+        budget.forecast(*stopping.forecast())
+        whole = part.ATOMIC and stopping.error(index) == math.inf
         # What no state can hold would be begun anew by each resumed call with a small budget.
         again, before = budget.resumed and not self._has_stepped, budget.passes
         step = budget.run(
-            part.advance(judge.target),
+            part.advance(stopping.target),
             lambda: not whole and (part.resumable or not again),
             lambda: self._keep(self, False),
         )
         if step is None:
             return OUT_OF_BUDGET
-        outputs = None if step.contraction is None else self._operator.watch(part.solution())
-        shortfall = judge.hear(index, step, outputs, budget.passes - before)
+        outputs = None if step.contraction is None else self._operator.monitor(part.solution())
+        shortfall = stopping.observe(index, step, outputs, budget.passes - before)
         self._has_stepped = True
         self._keep(self, False)
         return shortfall
@@ -165,7 +165,7 @@ class Run:
                 mode.retune(operator, ratio)
         if not goes_on:
             self._solver = self._method.make(operator)
-        self._judge.moved(lambda index: operator.watch(self._parts[index].solution()))
+        self._stopping.begin_round(lambda index: operator.monitor(self._parts[index].solution()))
 
     def answers(self) -> Tensor:
         return self._solver.solution()
@@ -173,10 +173,10 @@ class Run:
     def solution(self, shortfall: str | None = None) -> Solution:
         operator, solver, answers = self._operator, self._solver, self.answers()
         mode = answers[-1] if len(answers) > operator.n_samples else None
-        if self._modes and self._judge.has_stepped(1):
+        if self._modes and self._stopping.has_stepped(1):
             mode = self._modes[0].solution()[0]
         statistics = None if isinstance(operator, GramOperator) else solver.statistics()
-        outcome = Outcome(shortfall, self._judge.error(), solver.tolerance, self._budget.passes)
+        outcome = Outcome(shortfall, self._stopping.error(), solver.tolerance, self._budget.passes)
         rows, is_early = solver.rows_in_use, self._parts[-1].has_swept_once
         return Solution(answers, mode, statistics, solver.factor, outcome, rows, is_early)
 
@@ -186,13 +186,13 @@ class Run:
         return replace(self.solution(OUT_OF_BUDGET), pass_seconds=paces)
 
     def record(self) -> Record:
-        return {"parts": [part.record() for part in self._parts], "judge": self._judge.record()}
+        return {"parts": [part.record() for part in self._parts], "judge": self._stopping.record()}
 
     def restore(self, record: Record) -> None:
         for part, saved in zip(self._parts, record["parts"], strict=False):
             if saved:
                 part.restore(saved)
-        self._judge.restore(record["judge"], list(map(bool, record["parts"])))
+        self._stopping.restore(record["judge"], list(map(bool, record["parts"])))
 
 
 def clock(device: torch.device) -> float:

@@ -11,9 +11,9 @@ from linlap.solvers.interface import Record, Step
 
 OUT_OF_BUDGET = "its budget ran out"
 _ROUGH = 0.7  # the error at which the first move of the hyper-parameters is worth making
-# The watched predictions miss the weights that no input near the data feels. At this target the
+# The monitored predictions miss the weights that no input near the data feels. At this target the
 # user is taken to want those too, and only the solver's own bound counts.
-_LEAST_WATCHED = 0.1
+_LEAST_MONITORED = 0.1
 # A part has stalled after this many steps that each fail to beat its best error by this factor.
 # Conjugate gradients' residual can rise for tens of steps before it falls.
 _PATIENCE, _PROGRESS = 40, 0.99
@@ -21,7 +21,7 @@ _MOST_ROUNDS = 100
 # The distance from the tuning's fixed point that may be left, over the square of the tolerance. A
 # solve's error enters a variance squared, and a wrong precision to the first order.
 _AIM = 5
-# The change that further sweeps may still make to the watched variances, over the same square. A
+# The change that further sweeps may still make to the monitored variances, over the same square. A
 # solve that is much finer than the precision that it is for would be no nearer to the answer.
 _LEFT = _AIM / 2
 # How far a solver's own bound may exceed that estimate. Past this, the sweeps may only be creeping.
@@ -34,7 +34,7 @@ class _Part:
 
     samples: int  # how many of its columns are samples
     bound: float = math.inf  # its own estimate of its error
-    watched: float = math.inf  # the estimate from how far its last sweep moved the predictions
+    monitored: float = math.inf  # the estimate from how far its last sweep moved the predictions
     outputs: Tensor | None = None  # those predictions
     rate: float = 1.0  # its last sweep's contraction
     best: float = math.inf
@@ -42,7 +42,7 @@ class _Part:
     passes: float = 0.0  # in its last step
 
 
-class Judge:
+class StoppingRule:
     """The one object that decides. It knows the parts by number, and by the steps they report."""
 
     def __init__(self, tolerance: float, tuned: bool, samples: list[int]) -> None:
@@ -58,7 +58,7 @@ class Judge:
         if index is None:
             return max(map(self.error, range(len(self._parts))))
         part = self._parts[index]
-        return min(part.bound, part.watched) if self.target > _LEAST_WATCHED else part.bound
+        return min(part.bound, part.monitored) if self.target > _LEAST_MONITORED else part.bound
 
     def has_stepped(self, index: int) -> bool:
         """Return whether this part has ever finished a step."""
@@ -73,16 +73,16 @@ class Judge:
                 return index
         return None
 
-    def hear(self, index: int, step: Step, outputs: Tensor | None, passes: float) -> str | None:
-        """Take in a step and the watched predictions after it. Return any reason to give up."""
+    def observe(self, index: int, step: Step, outputs: Tensor | None, passes: float) -> str | None:
+        """Take in a step and the monitored predictions after it. Return any reason to give up."""
         part, rate = self._parts[index], step.contraction or 1.0
         if part.bound == math.inf:
             # A move widens the gap, which hides the rate. Count on half of the last round's speed.
             rate = min(rate, math.sqrt(part.rate))
-        part.bound, part.watched, part.rate, part.passes = step.error, math.inf, rate, passes
+        part.bound, part.monitored, part.rate, part.passes = step.error, math.inf, rate, passes
         if outputs is not None and part.outputs is not None and rate < 1:
             left = _squared_change(part.outputs, outputs, part.samples) * rate / (1 - rate)
-            part.watched = max(step.lag, math.sqrt(left / _LEFT), step.error / _MOST_SLACK)
+            part.monitored = max(step.lag, math.sqrt(left / _LEFT), step.error / _MOST_SLACK)
         part.outputs, error = outputs, self.error(index)
         part.best, part.idle = (
             (error, 0) if error < _PROGRESS * part.best else (part.best, part.idle + 1)
@@ -90,7 +90,7 @@ class Judge:
         stalled = math.isnan(error) or (part.idle >= _PATIENCE and error > self.target)
         return "its error stopped falling" if stalled else None
 
-    def wants_a_move(self, distance: float) -> bool:
+    def needs_retuning(self, distance: float) -> bool:
         """Take in the distance from the fixed point. Without a move, some part may be pending."""
         self._distance = distance
         # If every part must go on in any case, a move costs nothing.
@@ -99,19 +99,19 @@ class Judge:
         self.target = self._tolerance
         return False
 
-    def refuses_a_move(self, out_of_budget: bool) -> str | None:
+    def reason_not_to_retune(self, out_of_budget: bool) -> str | None:
         if self._rounds >= _MOST_ROUNDS:
             return f"the evidence had not settled after {_MOST_ROUNDS} rounds"
         return OUT_OF_BUDGET if out_of_budget else None
 
-    def moved(self, watch: Callable[[int], Tensor | None]) -> None:
-        """Begin a round. `watch` gives the predictions from which a part starts it."""
+    def begin_round(self, monitor: Callable[[int], Tensor | None]) -> None:
+        """Begin a round. `monitor` gives the predictions from which a part starts it."""
         self._rounds += 1
         # The next solves need only be about as accurate as the move after them will be long.
         length = self._distance if self._distance > self._aim else 0.0
         self.target = max(self._tolerance, min(self.target, length))
         for index, part in enumerate(self._parts):
-            seen = None if part.outputs is None else watch(index)
+            seen = None if part.outputs is None else monitor(index)
             self._parts[index] = _Part(
                 part.samples, outputs=seen, rate=part.rate, passes=part.passes
             )
@@ -131,7 +131,7 @@ class Judge:
         return passes, ", ".join(notes)
 
     def record(self) -> Record:
-        parts = [[part.bound, part.watched, part.outputs, part.rate] for part in self._parts]
+        parts = [[part.bound, part.monitored, part.outputs, part.rate] for part in self._parts]
         return {"parts": parts, "progress": [self.target, self._distance, self._rounds]}
 
     def restore(self, record: Record, kept: list[bool]) -> None:
@@ -139,7 +139,7 @@ class Judge:
         self.target, self._distance, self._rounds = record["progress"]
         for part, saved, goes_on in zip(self._parts, record["parts"], kept, strict=False):
             if goes_on:
-                part.bound, part.watched, part.outputs, part.rate = saved
+                part.bound, part.monitored, part.outputs, part.rate = saved
 
 
 def _squared_change(before: Tensor, after: Tensor, samples: int) -> float:

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 
 import linlap
 from linlap import Prediction, calibration, joint, metrics, plots, robustness, shifts
-from linlap.laplace.posterior import sampled_network
+from linlap.calibration import tuning
+from linlap.laplace.posterior import predictive_of
 from linlap.metrics import Score
 
 import peers
@@ -64,7 +65,7 @@ def prepare(method: str) -> Predictor:
     torch.manual_seed(0)
     model = network(args.checkpoint)
     if method == "linlap":  # with the features that a calibrated posterior would keep
-        return sampled_network(linlap.load(args.posterior, model)).with_features(x[:4]).predict
+        return predictive_of(linlap.load(args.posterior, model)).with_features(x[:4]).predict
     if method == "ensemble":
         return peers.ensemble([model, *map(network, args.members)])
     train = tuple(p.to(args.device) for p in resnets.images(args, "train", args.train_limit))
@@ -149,7 +150,7 @@ for method, own in found.items():
         held_out = [(own["scored"][unseen:], y[unseen:])]
         if method in METHODS:  # what posterior.calibrate does, which tunes on half of these
             start = time.process_time()
-            tuned = calibration.calibrate(held_out, objective)
+            tuned = tuning.calibrate(held_out, objective)
             name, moved = (
                 f"{method}, {objective}",
                 {k: tuned.applied([(p, y)])[0][0] for k, p in own.items()},

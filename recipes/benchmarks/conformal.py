@@ -19,7 +19,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from torch import Tensor
 
 import linlap
-from linlap import Prediction, calibration, models
+from linlap import Prediction, models
+from linlap.calibration import tuning
 
 from stored import Stored
 from zoo_networks import REGRESSORS
@@ -58,7 +59,7 @@ class Classes(ClassifierMixin, Outputs):
 
 def regions(known: Prediction, y: Tensor, new: list[Prediction]) -> dict[str, list[Tensor]]:
     """Return each method's sets, or intervals as (examples, 2), for each of the new predictions."""
-    tuned = calibration.calibrate([(known, y)])  # what posterior.calibrate does
+    tuned = tuning.calibrate([(known, y)])  # what posterior.calibrate does
     ours = list(map(tuned.of, new))
     if y.is_floating_point():
         peer = SplitConformalRegressor(Values(), 0.9).conformalize(

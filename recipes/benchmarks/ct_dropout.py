@@ -72,7 +72,7 @@ def seconds_per_column(model: nn.Module, count: int = 48) -> float:
     units = torch.eye(count, sinogram.numel()).view(count, 1, 1, *sinogram.shape)
     for some in (units[:2], units):  # the first call also checks the products
         start = time.process_time()
-        project(jacobian.apply(seed_image, jacobian.transpose(seed_image, project.adjoint(some))))
+        project(jacobian.jvp(seed_image, jacobian.vjp(seed_image, project.adjoint(some))))
     return (time.process_time() - start) / count
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from linlap import calibration
+from linlap.calibration import tuning
 from linlap.likelihoods.base import TargetDistribution
 from linlap.likelihoods.decisions import ERROR, LEVEL, HeldOut
 
@@ -64,10 +64,10 @@ def cifar() -> None:
     answers, coverages = [], []
     for _ in range(args.splits):
         held, new = torch.randperm(len(y)).chunk(2)
-        tuned = calibration.calibrate([(whole[held], y[held])])  # what posterior.calibrate does
+        tuned = tuning.calibrate([(whole[held], y[held])])  # what posterior.calibrate does
         ours, kept = tuned.of(whole[new]).distribution, HeldOut(tuned.scores)
         # The plain network gets the same test, on the same two halves.
-        halves = calibration.halves([(whole[held].plain(), y[held])])
+        halves = tuning.halves([(whole[held].plain(), y[held])])
         plain = HeldOut.of(*([(p.distribution, labels) for p, labels in half] for half in halves))
         methods = (kept, ours), (plain, whole[new].plain().distribution)
         answers.append(np.concatenate([answering(*method, y[new]) for method in methods]))

@@ -46,8 +46,8 @@ weights = [model.get_parameter(name) for name in network.weights]
 def ours(vectors: Tensor, batch: Tensor) -> Tensor:
     """J'BJ v, as the matrix-free solvers form it. Its value does not depend on the labels."""
     curvature = posterior.likelihood.curvature(jacobian.outputs(batch), y[: len(batch)])
-    tangents = jacobian.apply(batch, vectors)
-    return jacobian.transpose(batch, curvature.apply(curvature.transpose(tangents)))
+    tangents = jacobian.jvp(batch, vectors)
+    return jacobian.vjp(batch, curvature.apply(curvature.transpose(tangents)))
 
 
 def theirs(vectors: Tensor, batch: Tensor) -> Tensor:

@@ -80,7 +80,7 @@ def _linearised(model: nn.Module, offsets: Tensor, example: Tensor) -> Predictor
     network = Network(model)
     network.select(None, example)
     jacobian = Jacobian(network, example)
-    return lambda x: Prediction(_logits(model, x), jacobian.apply(x, offsets), Categorical(-1))
+    return lambda x: Prediction(_logits(model, x), jacobian.jvp(x, offsets), Categorical(-1))
 
 
 def kfac(model: nn.Module, train: Data, images: int) -> Predictor:

@@ -22,9 +22,9 @@ from torch.nn import functional as F
 
 from linlap import models
 from linlap.autodiff import forward, jacobian, layerwise, products
-from linlap.autodiff.choices import Choices
+from linlap.autodiff.dispatch import Dispatch
 from linlap.autodiff.jacobian import Jacobian
-from linlap.export import traced
+from linlap.export import tracing
 from linlap.network import affine
 from linlap.network.network import Network
 
@@ -78,16 +78,16 @@ def job(name: str, product: str) -> Callable[[], object]:
         rows, examples = torch.empty(len(x), network.size), torch.arange(len(x)) // 4
         return partial(own.write_rows, features, cotangents[0], vectors[0], rows, examples)
     if product.startswith("J'u"):
-        return partial(own.transpose, features, cotangents)
+        return partial(own.vjp, features, cotangents)
     if product.startswith("step"):
-        return lambda: own.apply_for_transpose(x, vectors[0], outputs)[1](cotangents[0])
+        return lambda: own.jvp_and_vjp(x, vectors[0], outputs)[1](cotangents[0])
     if product.startswith("module"):
         group = network.unflatten(vectors[:1])
-        trace = traced.Traced(model, lambda model, x: model(*x), [torch.randn(shape)], [group])
+        trace = tracing.Traced(model, lambda model, x: model(*x), [torch.randn(shape)], [group])
         return partial(trace, [x], x)
     if product.startswith("predict"):
         return partial(own.predict, x, vectors)
-    return partial(own.apply, features, vectors)
+    return partial(own.jvp, features, vectors)
 
 
 def refuse(*args: object) -> None:
@@ -110,7 +110,7 @@ def narrow() -> ExitStack:
     return stack
 
 
-STEP = Jacobian.apply_for_transpose
+STEP = Jacobian.jvp_and_vjp
 Change = Callable[[], AbstractContextManager]
 
 
@@ -128,17 +128,17 @@ def put(owner: object, name: str, value: object) -> Change:
 
 
 no_layerwise, no_reverse = (
-    put(Choices, "layerwise", None),
-    put(Jacobian, "_apply_in_reverse", refuse),
+    put(Dispatch, "layerwise", None),
+    put(Jacobian, "_jvp_in_reverse", refuse),
 )
 no_folding = put(forward, "find_pairs", lambda *args: [])
 no_layout = put(forward.Forward, "_takes_channels_last", False)
 SHORTCUTS = [
-    Shortcut("Layer by layer", "J v", SMALL, put(Choices, "own_layers", False)),
+    Shortcut("Layer by layer", "J v", SMALL, put(Dispatch, "own_layers", False)),
     Shortcut("Reverse mode", "J v, 1 output", SMALL, no_reverse),
     Shortcut("Reverse mode by whole rows", "J v, 1 output", SMALL, no_reverse, no_layerwise),
     Shortcut("Reverse mode without whole rows", "J v, 1 output", SMALL, no_layerwise),
-    Shortcut("`vmap` over vectors", "J v, 1 input", SMALL, put(Choices, "vectorises_apply", False)),
+    Shortcut("`vmap` over vectors", "J v, 1 input", SMALL, put(Dispatch, "vectorises_jvp", False)),
     Shortcut(
         "A loop for large batches", "J v", SMALL, put(jacobian, "_LOOP_FLOPS", {"cpu": math.inf})
     ),
@@ -146,7 +146,7 @@ SHORTCUTS = [
         "Merged products",
         "predict",
         (*SMALL, "ResNet-18"),
-        put(Jacobian, "predict", lambda self, x, v: (self.outputs(x), self.apply(x, v))),
+        put(Jacobian, "predict", lambda self, x, v: (self.outputs(x), self.jvp(x, v))),
         put(jacobian, "_ROUNDING_FLOPS", 0),
     ),
     Shortcut(
@@ -158,24 +158,20 @@ SHORTCUTS = [
         "Folded BatchNorm",
         "module, 1 input",
         RESNETS[:1],
-        put(traced, "_fold_batch_norms", lambda *args: None),
+        put(tracing, "_fold_batch_norms", lambda *args: None),
     ),
     Shortcut("Channels last", "J v", RESNETS, no_layout),
     Shortcut("Channels last", "rows", RESNETS, no_layout),
     Shortcut("A wide kernel as a matrix", "J v", RESNETS[1:], narrow),
     Shortcut("A wide kernel as a matrix", "step", RESNETS[1:], narrow),
-    Shortcut(
-        "A finite difference", "step", SMALL, put(Jacobian, "apply_for_transpose", exact_step)
-    ),
-    Shortcut(
-        "`vmap` over vectors", "J'u, 1 input", SMALL, put(Choices, "vectorises_transpose", False)
-    ),
+    Shortcut("A finite difference", "step", SMALL, put(Jacobian, "jvp_and_vjp", exact_step)),
+    Shortcut("`vmap` over vectors", "J'u, 1 input", SMALL, put(Dispatch, "vectorises_vjp", False)),
     Shortcut("Layer by layer", "rows", (*SMALL, "ResNet-18"), no_layerwise),
     Shortcut(
         "`vmap` over examples",
         "rows",
         SMALL,
-        put(Choices, "rows", staticmethod(products.rows_by_loop)),
+        put(Dispatch, "rows", staticmethod(products.rows_by_loop)),
         no_layerwise,
     ),
     Shortcut(

@@ -21,8 +21,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import linlap
-from linlap import Prediction, calibration
-from linlap.likelihoods import familiarity
+from linlap import Prediction
+from linlap.calibration import tuning
+from linlap.likelihoods import ood
 
 import resnets
 from stored import Stored, incomplete
@@ -75,7 +76,7 @@ def detection(
     scores: list[Score], known: Prediction, strange: list[Prediction]
 ) -> list[list[float]]:
     """For each strange set: each score's AUROC, linlap's first, and the shares that it flags."""
-    scores = [lambda found: familiarity.score(found.distribution, found.held_out.scores), *scores]
+    scores = [lambda found: ood.score(found.distribution, found.held_out.scores), *scores]
     usual, alarms, rows = [score(known) for score in scores], known.unfamiliar(), []
     for found in strange:
         labels = [0] * len(known) + [1] * len(found)
@@ -109,7 +110,7 @@ def cifar() -> None:
     whole, few = stored("scored", y), y[: max(len(y) // 20, 20)]  # which only count the images
     held, new = torch.randperm(len(y)).tensor_split([len(y) // 5])
     # What posterior.calibrate(inputs) does for `unfamiliar`.
-    tuned = calibration.calibrate_unlabelled([(whole[held], y[held] * 0)], None)
+    tuned = tuning.calibrate_unlabelled([(whole[held], y[held] * 0)], None)
     strange = [tuned.of(stored(name, few)) for name in ("unfamiliar", "digits")]
     scores = free_scores(resnets.network(args), *resnets.images(args, "train"))
     show("", *COLUMNS)

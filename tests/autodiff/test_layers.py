@@ -11,11 +11,11 @@ from torch.nn.utils import prune
 
 import linlap
 from linlap import models
-from linlap.autodiff import choices, factors, layerwise
+from linlap.autodiff import dispatch, factors, layerwise
 from linlap.autodiff import forward as forwards
 from linlap.autodiff import jacobian as jacobians
-from linlap.laplace import factored_rows
-from linlap.laplace.row_requests import RowRequest
+from linlap.laplace.ggn import factored_rows
+from linlap.laplace.ggn.row_requests import RowRequest
 from linlap.network import affine
 from linlap.network.network import Network
 
@@ -122,13 +122,13 @@ def errors(jacobian, model, x, dtype=None):
     jacobian.write_rows(x, cotangents, scale, rows, examples)
     vectors = torch.randn(2 * matrix.shape[1], network.size).to(x)
     products = torch.einsum("ncp,kp->knc", matrix, vectors.double())
-    product, pull_back = jacobian.apply_for_transpose(x, vectors[0], dtype=dtype)
+    product, vjp = jacobian.jvp_and_vjp(x, vectors[0], dtype=dtype)
     pairs = [
         (rows, torch.einsum("nc,ncp->np", cotangents.double(), matrix[examples]) * scale),
-        (jacobian.apply(x, vectors[:2], dtype), products[:2]),
-        (jacobian.apply(x, vectors, dtype), products),
+        (jacobian.jvp(x, vectors[:2], dtype), products[:2]),
+        (jacobian.jvp(x, vectors, dtype), products),
         (product, products[0]),
-        (pull_back(cotangents), cotangents.double().flatten() @ matrix.flatten(0, 1)),
+        (vjp(cotangents), cotangents.double().flatten() @ matrix.flatten(0, 1)),
     ]
     return [dense.relative_error(*pair) for pair in pairs]
 
@@ -149,8 +149,8 @@ def test_rows_and_products_are_the_dense_ones(case, weights, as_if_large, monkey
     jacobian = linearised(model.double(), x, weights)
     assert max(errors(jacobian, model, x)) < 1e-9
     if weights is None:
-        assert (jacobian._choices.layerwise is not None) == by_layer
-        assert jacobian._choices.own_layers == (case != "no second derivative")
+        assert (jacobian._dispatch.layerwise is not None) == by_layer
+        assert jacobian._dispatch.own_layers == (case != "no second derivative")
 
 
 def test_a_weight_that_later_examples_use_in_another_way():
@@ -159,7 +159,7 @@ def test_a_weight_that_later_examples_use_in_another_way():
 
     model, x = with_layer(forward)()[0].double(), torch.randn(7, 4).double()
     jacobian = linearised(model, x)
-    assert jacobian._choices.layerwise is not None
+    assert jacobian._dispatch.layerwise is not None
     assert max(errors(jacobian, model, x + 200)) < 1e-9
 
 
@@ -177,9 +177,9 @@ def block_errors(jacobian, model, x, dtype=None):
         block = writer.block(examples, x.new_zeros(2, 7), None, None)
     vectors, values = torch.randn(2, network.size).to(x), torch.randn(2, 7).to(x)
     moved = vectors.clone()
-    block.add(moved, values)
+    block.add_rmatvec(moved, values)
     pairs = [
-        (block.apply(vectors), vectors.double() @ rows.T),
+        (block.matvec(vectors), vectors.double() @ rows.T),
         (moved - vectors, values.double() @ rows),
         (block.gram(), rows @ rows.T),
     ]
@@ -239,7 +239,7 @@ def test_a_wide_convolution_gives_torchs_values_in_torchs_layout(layout):
 
 def test_bfloat16_is_used_where_it_pays_and_keeps_two_digits(monkeypatch):
     model, x = models.digits_resnet(trained=True).eval(), models.digits_data()[0][0][:7]
-    monkeypatch.setattr(choices, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(dispatch, "has_bfloat16", lambda device: True)
     assert linearised(model, x).fast_dtype() == torch.float32  # too small
     monkeypatch.setattr(forwards, "_HEAVY_FLOPS", 0)
     jacobian = linearised(model, x)
@@ -249,15 +249,15 @@ def test_bfloat16_is_used_where_it_pays_and_keeps_two_digits(monkeypatch):
 
     monkeypatch.setattr(jacobians, "_ROUNDING_FLOPS", 0)
     vectors = torch.randn(2, jacobian.network.size)
-    assert torch.equal(jacobian.predict(x, vectors)[1], jacobian.apply(x, vectors, torch.bfloat16))
-    assert torch.equal(jacobian.predict(x, vectors, False)[1], jacobian.apply(x, vectors))
+    assert torch.equal(jacobian.predict(x, vectors)[1], jacobian.jvp(x, vectors, torch.bfloat16))
+    assert torch.equal(jacobian.predict(x, vectors, False)[1], jacobian.jvp(x, vectors))
 
-    monkeypatch.setattr(choices, "has_bfloat16", lambda device: False)
+    monkeypatch.setattr(dispatch, "has_bfloat16", lambda device: False)
     assert linearised(model, x).fast_dtype() == torch.float32
 
 
 def test_bfloat16_is_refused_where_large_terms_cancel(monkeypatch):
-    monkeypatch.setattr(choices, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(dispatch, "has_bfloat16", lambda device: True)
     monkeypatch.setattr(forwards, "_HEAVY_FLOPS", 0)
     model = with_layer(lambda x, a, b: b(a(x + 100) - a(100 + 0 * x)))()[0]
     assert linearised(model, torch.randn(4, 4)).fast_dtype() == torch.float32
@@ -290,7 +290,7 @@ def test_an_approximation_that_rounding_spoils_is_refused():
 
 
 def test_merged_products_keep_three_digits_whatever_the_samples_scale(monkeypatch):
-    monkeypatch.setattr(choices, "has_bfloat16", lambda device: False)
+    monkeypatch.setattr(dispatch, "has_bfloat16", lambda device: False)
     monkeypatch.setattr(jacobians, "_ROUNDING_FLOPS", 0)
     monkeypatch.setitem(jacobians._LOOP_FLOPS, "cpu", 0)
     model, x = models.digits_resnet(trained=True).eval(), models.digits_data()[0][0][:7]
@@ -314,6 +314,6 @@ def test_reverse_products_of_examples_with_unequal_numbers_of_rows(shape):
     jacobian = linearised(model, x)
     matrix = dense.jacobian(model, list(jacobian.network.weights), x)[1]
     cotangents, vectors = torch.randn(7, 3).double(), torch.randn(5, matrix.shape[2]).double()
-    found = jacobian._choices.layerwise.apply(x, examples, cotangents, vectors, x.dtype)
+    found = jacobian._dispatch.layerwise.jvp(x, examples, cotangents, vectors, x.dtype)
     expected = torch.einsum("nc,ncp,kp->kn", cotangents, matrix[examples], vectors)
     assert dense.relative_error(found, expected) < 1e-12

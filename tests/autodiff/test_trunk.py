@@ -7,7 +7,7 @@ from torch import nn
 from linlap import models
 from linlap.autodiff import forward
 from linlap.autodiff.jacobian import Jacobian
-from linlap.laplace import training_set
+from linlap.laplace.model import training_set
 from linlap.network.inputs import take, tensors
 from linlap.network.network import Network
 
@@ -27,7 +27,7 @@ def check(model, weights, x, call=lambda model, x: model(x), example=None):
     some, matrix = take(features, [4, 1]), matrix[[4, 1]].flatten(1, -2)
     vectors, cotangents = torch.randn(3, network.size).double(), torch.randn_like(outputs[:2])
     products = torch.einsum("ncp,kp->knc", matrix, vectors)
-    assert dense.relative_error(jacobian.apply(some, vectors).flatten(2), products) < 1e-9
+    assert dense.relative_error(jacobian.jvp(some, vectors).flatten(2), products) < 1e-9
     rows = vectors[:2].clone()
     jacobian.write_rows(some, cotangents, torch.ones_like(rows[0]), rows)
     assert dense.relative_error(rows, (cotangents.flatten(1)[:, None] @ matrix)[:, 0]) < 1e-9

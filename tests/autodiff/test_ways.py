@@ -25,8 +25,8 @@ def take_products(jacobian, x):
     vectors, cotangents = torch.randn(2, jacobian.network.size), jacobian.outputs(x)
     rows = torch.empty(len(x), jacobian.network.size)
     jacobian.write_rows(x, cotangents, vectors[0], rows)
-    jacobian.transpose(x, cotangents[None])
-    return vectors, jacobian.apply(x, vectors)
+    jacobian.vjp(x, cotangents[None])
+    return vectors, jacobian.jvp(x, vectors)
 
 
 def layers(run):

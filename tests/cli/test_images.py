@@ -8,7 +8,7 @@ from PIL import Image
 
 from linlap.cli.datasets import open_data
 from linlap.cli.networks import load_network
-from linlap.cli.preparation import Preparation
+from linlap.cli.preprocessing import Preparation
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 9), dtype=np.uint8)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from linlap.cli.table import read_table
+from linlap.cli.csv_reader import read_table
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import torch
 
 from linlap import models
 from linlap.solvers.budget import finish
-from linlap.solvers.dual import DualSolver
-from linlap.solvers.dual_mode import DualMode
+from linlap.solvers.methods.dual import DualSolver
+from linlap.solvers.methods.dual_mode import DualMode
 from linlap.solvers.rows import RowMatrix
 
 import trained

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import linlap
 from linlap.files.states import StateFile
 from linlap.gp import matrix
-from linlap.laplace import factored_rows
+from linlap.laplace.ggn import factored_rows
 from linlap.runtime import processes
 
 import dense

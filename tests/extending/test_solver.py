@@ -23,10 +23,10 @@ class Spectral(Solver):
         rows = yield from self.operator.all_rows()
         answers, std = self.operator.centres.double().clone(), rows.noise.sqrt()
         values, vectors = torch.linalg.eigh(rows.gram() / std / std[:, None])
-        gaps = (rows.targets - rows.apply(answers)) / std
+        gaps = (rows.targets - rows.matvec(answers)) / std
         duals = (gaps @ vectors / (1 + values)) @ vectors.T / std
-        rows.add(answers, duals)
-        misses = (rows.targets - rows.apply(answers)) / std
+        rows.add_rmatvec(answers, duals)
+        misses = (rows.targets - rows.matvec(answers)) / std
         self.answers = answers.to(self.answers)
         self.misfit.index_add_(1, rows.groups, misses.square().to(self.misfit))
         return Step(self.relative((misses - std * duals).square().sum(1)))

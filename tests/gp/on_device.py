@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from linlap import gp
-from linlap.gp import learning, thompson
+from linlap.gp import hyperparameters, thompson
 from linlap.kernels import NNGP, NTK, Constant, EmpiricalNTK, Linear, Matern32
 from linlap.network import network
 
@@ -29,7 +29,7 @@ deep = {
     kernel: (kernel(x, points), processes.posterior(kernel, x, y, 0.3, points)[0])
     for kernel in (NNGP(2), NTK(1, "tanh", 1.5))
 }
-learning._SHRINKAGES, thompson._CANDIDATES, thompson._STEPS = (0,), 128, 2
+hyperparameters._SHRINKAGES, thompson._CANDIDATES, thompson._STEPS = (0,), 128, 2
 learnt = gp.fit(Matern32(), x, pair, n_samples=2, **QUIET)
 layer = torch.nn.Linear(2, 1)
 tangent = x @ points.T + 1
@@ -73,7 +73,7 @@ assert on_host.predict(points).interval()[0].device.type == "cpu"
 found = gp.fit(Matern32(), x, pair, n_samples=2, **QUIET)
 check(found.output_noise_std, learnt.output_noise_std)
 assert found.predict(points).total_variance.device == WORKING
-learning.EXACT_UP_TO, learning._TERMS, learning._NEIGHBOURS = 0, 20, 8
+hyperparameters.EXACT_UP_TO, hyperparameters._TERMS, hyperparameters._NEIGHBOURS = 0, 20, 8
 assert 0.05 < gp.fit(Constant() * kernel, x, y, n_samples=2, **QUIET).noise_std < 0.5
 
 for (infinite, (matrix, expected)), solver in zip(deep.items(), ("cg", "exact"), strict=True):

@@ -22,7 +22,7 @@ def test_with_every_neighbour_the_whitening_is_exact():
     factor = approximation.landmarks(Matern32(1.0), x, 5)[1]
     white = approximation.Neighbours(Matern32(1.0), x, factor, 0.1, 30)
     rest = processes.stationary("Matern32", 1.0)(x, x) - factor.T @ factor + 0.1 * torch.eye(30)
-    torch.testing.assert_close(white.transpose(white.apply(rest)), torch.eye(30).double())
+    torch.testing.assert_close(white.rmatvec(white.matvec(rest)), torch.eye(30).double())
 
 
 def test_landmarks_stop_at_the_rank_of_the_matrix():

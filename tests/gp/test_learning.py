@@ -6,7 +6,7 @@ from sklearn.gaussian_process import kernels as sklearn_kernels
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from linlap import gp
-from linlap.gp import learning
+from linlap.gp import hyperparameters
 from linlap.kernels import RBF, Constant, Linear, Matern32, Matern52
 
 import processes
@@ -31,8 +31,8 @@ def test_sampled_neighbour_terms_come_close_to_the_exact_maximum(monkeypatch):
     x = torch.randn(900, 3).double()
     y = processes.draw(processes.stationary("Matern32", [0.5, 2.0, 50.0], 1.5), x, 0.2)
     exact = gp.fit(Matern32(), x, y, progress=False)
-    monkeypatch.setattr(learning, "EXACT_UP_TO", 0)
-    monkeypatch.setattr(learning, "_TERMS", 600)
+    monkeypatch.setattr(hyperparameters, "EXACT_UP_TO", 0)
+    monkeypatch.setattr(hyperparameters, "_TERMS", 600)
     found = gp.fit(Matern32(), x, y, progress=False)
     assert log_marginal(found, x, y) > log_marginal(exact, x, y) - 5
     assert found.noise_std == pytest.approx(0.2, rel=0.15)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from linlap import gp
-from linlap.gp import learning
+from linlap.gp import hyperparameters
 from linlap.kernels import Matern52
 
 import processes
@@ -49,8 +49,8 @@ def test_each_output_has_the_dense_posterior_of_its_scale_and_noise(solver, tmp_
 @pytest.mark.parametrize("noise", [(0.02, 0.5, 0.1), (0.001, 0.3, 0.3)])
 def test_intervals_cover_outputs_of_unlike_signal_to_noise(noise, neighbours, monkeypatch):
     if neighbours:
-        monkeypatch.setattr(learning, "EXACT_UP_TO", 0)
-        monkeypatch.setattr(learning, "_TRIAL", 64)
+        monkeypatch.setattr(hyperparameters, "EXACT_UP_TO", 0)
+        monkeypatch.setattr(hyperparameters, "_TRIAL", 64)
     (x, y), (points, targets) = data(250, noise), data(2000, noise)
     low, high = fit(Matern52(), x, y).predict(points).interval(0.9)
     covered = ((low < targets) & (targets < high)).double().mean(0)

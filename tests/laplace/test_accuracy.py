@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from linlap.laplace import factored_rows
+from linlap.laplace.ggn import factored_rows
 
 import dense
 import trained

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import linlap
-from linlap.laplace import announcing, estimation, opening
+from linlap.laplace.inference import preparation
+from linlap.laplace.planning import announcement, estimation
 
 import dense
 import trained
@@ -21,13 +22,13 @@ def said(capsys):
 def long_job(monkeypatch):
     """Every reading of the trial's clock is 100 seconds after the last."""
     ticks = iter(range(0, 10**9, 100))
-    for module in (announcing, estimation):
+    for module in (announcement, estimation):
         monkeypatch.setattr(module, "clock", lambda device: next(ticks))
 
 
 def test_a_quick_fit_prints_one_line_and_runs_no_trial(capsys, monkeypatch):
-    monkeypatch.setattr(announcing, "clock", lambda device: 0.0)
-    with mock.patch.object(announcing, "Trial") as trial:
+    monkeypatch.setattr(announcement, "clock", lambda device: 0.0)
+    with mock.patch.object(announcement, "Trial") as trial:
         linlap.fit(*trained.blobs()[:2], "classification", n_samples=4)
     line = "linlap: 51 weights, 96 examples, 4 samples, solver 'exact', about 1 MiB."
     assert said(capsys) == [line] and not trial.called
@@ -35,13 +36,13 @@ def test_a_quick_fit_prints_one_line_and_runs_no_trial(capsys, monkeypatch):
 
 def test_a_long_fit_gives_its_time_before_the_survey_and_the_same_samples(capsys, long_job):
     job, options = (*trained.blobs()[:2], "classification"), {"n_samples": 4, "solver": "dual"}
-    lines, set_up = [], opening.set_up
+    lines, set_up = [], preparation.set_up
 
     def noting(*args):
         lines.extend(said(capsys))
         return set_up(*args)
 
-    with mock.patch.object(opening, "set_up", noting):
+    with mock.patch.object(preparation, "set_up", noting):
         loud = linlap.fit(*job, **options)
     assert len(lines) == 2 and "51 weights" in lines[0] and not said(capsys)
     assert "This will take" in lines[1] and "of the examples it would take" in lines[1]

@@ -7,8 +7,8 @@ import transformers as hf
 
 import linlap
 from linlap.data.language import labels_need_shift
-from linlap.laplace import training_set
-from linlap.laplace.deferred import DeferredPrediction, one_token_each
+from linlap.laplace.model import training_set
+from linlap.laplace.predictive.lazy import LazyPrediction, one_token_each
 from linlap.likelihoods import Tokens
 
 import dense
@@ -325,7 +325,7 @@ def test_no_tensor_is_made_on_the_default_device():
     bigram, ids = OwnLoss(True, lambda nll, logits: nll), batch["input_ids"]
     mean, likelihood = model(**unlabelled(batch)).logits.detach(), Tokens(virtual_tokens=VIRTUAL)
     whole = linlap.Prediction(mean, torch.randn(2, *mean.shape), likelihood)
-    deferred = DeferredPrediction(mean, likelihood, lambda rows: rows, whole.held_out)
+    deferred = LazyPrediction(mean, likelihood, lambda rows: rows, whole.held_out)
     with torch.device("meta"):  # which holds no numbers
         assert labels_need_shift(bigram, ids, ids, bigram(ids).detach(), -100)
         assert linlap.models.MultipleChoice(bigram, [4, 9]).answers == [4, 9]

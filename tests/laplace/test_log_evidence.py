@@ -9,7 +9,7 @@ from torch.distributions import MultivariateNormal, Poisson
 from torch.nn import functional as F
 
 import linlap
-from linlap.laplace import operator
+from linlap.laplace.ggn import operator
 
 import dense
 import trained

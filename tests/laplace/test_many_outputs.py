@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import linlap
-from linlap.solvers.primal import PrimalCG
+from linlap.solvers.methods.primal_cg import PrimalCG
 
 import dense
 import trained

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from linlap.autodiff import choices, forward
-from linlap.laplace.operator import LinearisedOperator
+from linlap.autodiff import dispatch, forward
+from linlap.laplace.ggn.operator import GGNOperator
 
 import dense
 import trained
@@ -12,11 +12,11 @@ import trained
 
 @pytest.mark.parametrize("has_bfloat16", [True, False])
 def test_rows_are_rounded_only_where_the_device_and_the_user_allow(has_bfloat16, monkeypatch):
-    monkeypatch.setattr(choices, "has_bfloat16", lambda device: has_bfloat16)
+    monkeypatch.setattr(dispatch, "has_bfloat16", lambda device: has_bfloat16)
     monkeypatch.setattr(forward, "_HEAVY_FLOPS", 0)
-    used, blocks = [], LinearisedOperator.blocks
+    used, blocks = [], GGNOperator.blocks
     monkeypatch.setattr(
-        LinearisedOperator,
+        GGNOperator,
         "blocks",
         lambda self, *a: used.append(self.row_dtype) or blocks(self, *a),
     )

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import linlap
-from linlap.laplace.posterior import sampled_network
+from linlap.laplace.posterior import predictive_of
 
 import dense
 import trained
@@ -38,9 +38,9 @@ def check(model, x, reference=None, call=lambda model, x: model(x), classes=3, *
         < 2e-3
     )
     cotangents = torch.randn(2, *logits.shape).to(prediction.mean)
-    inputs = sampled_network(posterior).network.prepare(x)
+    inputs = predictive_of(posterior).network.prepare(x)
     with linlap.network.modes.isolated(torch.device("cpu")):
-        gradients = sampled_network(posterior).jacobian(inputs).transpose(inputs, cotangents)
+        gradients = predictive_of(posterior).jacobian(inputs).vjp(inputs, cotangents)
     assert (
         dense.relative_error(gradients, cotangents.double().flatten(1) @ matrix.flatten(0, 1))
         < 2e-3

@@ -18,8 +18,9 @@ import linlap
 from linlap import models
 from linlap.data.sources import open_source
 from linlap.files import storage
-from linlap.laplace import cost, opening
-from linlap.laplace.survey import survey
+from linlap.laplace.ggn import cost
+from linlap.laplace.inference import preparation
+from linlap.laplace.model.statistics import survey
 from linlap.network.network import Network
 from linlap.solvers.resources import Limits, Resources
 
@@ -200,7 +201,7 @@ def test_auto_forms_the_hessian_of_dense_outputs_only_if_the_budget_allows(limit
     model = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 3, 3, padding=1))
     x = torch.randn(32, 3, 64, 64)
     network = Network(model)
-    data = opening.open_training_set(
+    data = preparation.open_training_set(
         network, open_source((x, x), network.module), linlap.likelihoods.Gaussian(), None
     )
     data.totals = survey(data)
@@ -312,7 +313,7 @@ KILLED = """
 import os, signal, sys, torch, trained
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
 from linlap.files import states
-from linlap.solvers.dual_mode import DualMode
+from linlap.solvers.methods.dual_mode import DualMode
 states._WAIT_PER_SAVE = 0
 torch.set_num_threads(1)
 update = DualMode._update

@@ -14,11 +14,12 @@ from torch.utils.data import DataLoader, TensorDataset
 import linlap
 from linlap.autodiff.jacobian import Jacobian
 from linlap.data.sources import DatasetSource
-from linlap.laplace import kept_rows, training_set
+from linlap.laplace.ggn import row_cache
+from linlap.laplace.model import training_set
 from linlap.network.network import Network
 from linlap.solvers.budget import finish
-from linlap.solvers.dual import DualSolver
-from linlap.solvers.dual_mode import DualMode
+from linlap.solvers.methods.dual import DualSolver
+from linlap.solvers.methods.dual_mode import DualMode
 
 import dense
 import trained
@@ -71,7 +72,7 @@ def test_the_mode_is_right_although_sure_examples_are_skipped(misled, monkeypatc
     finish(mode.advance(0.1))
     for batch in operator.labels().batches() if misled else []:
         if batch.index % 2:  # these now look sure, whatever they are
-            mode._total -= batch.pull_back(mode._duals[batch.index])
+            mode._total -= batch.vjp(mode._duals[batch.index])
             mode._duals[batch.index] = 0 * mode._duals[batch.index]
     counts, error = [], 1.0
     while error > 0.1 and len(counts) < 60:
@@ -199,8 +200,8 @@ def test_rounding_in_a_long_sum_does_not_turn_a_large_model_off_the_fast_path():
     network.select(None)
     jacobian = Jacobian(network, torch.randn(4, 400))
     x = jacobian._forward.example
-    assert jacobian._choices.is_adjoint(lambda v: jacobian.apply(x, v[None])[0])
-    assert not jacobian._choices.is_adjoint(lambda v: 1.01 * jacobian.apply(x, v[None])[0])
+    assert jacobian._dispatch.is_adjoint(lambda v: jacobian.jvp(x, v[None])[0])
+    assert not jacobian._dispatch.is_adjoint(lambda v: 1.01 * jacobian.jvp(x, v[None])[0])
 
 
 @pytest.mark.parametrize(("room", "saving"), [(2**31, 0.5), (24_000, 0.5), (12_000, 0.7)])
@@ -211,8 +212,8 @@ def test_kept_rows_save_gradients_and_keep_the_answer(room, saving, monkeypatch)
     options = {"solver": "dual", "n_samples": 8}
     expected, computed = trained.fit(model, train, **options).predict(x), sum(rows)
     rows.clear()
-    monkeypatch.setattr(kept_rows, "_LEAST_FLOPS", 0)
-    monkeypatch.setattr(kept_rows, "_MOST_BYTES", room)
+    monkeypatch.setattr(row_cache, "_LEAST_FLOPS", 0)
+    monkeypatch.setattr(row_cache, "_MOST_BYTES", room)
     found = trained.fit(model, train, **options).predict(x)
     assert sum(rows) < saving * computed
     assert dense.relative_error(found.deviations, expected.deviations) < 0.01

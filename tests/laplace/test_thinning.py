@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from linlap.laplace import operator
+from linlap.laplace.ggn import operator
 
 import dense
 import trained
@@ -20,9 +20,9 @@ def test_thinned_rows_give_the_dense_variances(examples, precision, monkeypatch)
     model = trained.train(nn.Linear(12, classes), *train, lambda *a: 30 * F.cross_entropy(*a), 250)
     assert model(train[0]).softmax(1).amax(1).median() > 0.95
 
-    row_ids = operator.LinearisedOperator.row_ids
+    row_ids = operator.GGNOperator.row_ids
     monkeypatch.setattr(
-        operator.LinearisedOperator, "row_ids", lambda *a: kept.append(row_ids(*a)) or kept[-1]
+        operator.GGNOperator, "row_ids", lambda *a: kept.append(row_ids(*a)) or kept[-1]
     )
     options = {"solver": "dual", "prior_precision": precision, "n_samples": 256}
     posterior = trained.fit_fixed(model, train, **options)

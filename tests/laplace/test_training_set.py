@@ -6,8 +6,9 @@ from torch import nn
 from torch.utils import data
 
 from linlap.data.sources import open_source
-from linlap.laplace import diagonal, opening
-from linlap.laplace.survey import survey
+from linlap.laplace.inference import preparation
+from linlap.laplace.model import diagonal
+from linlap.laplace.model.statistics import survey
 from linlap.likelihoods import Categorical
 from linlap.network.network import Network
 
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The network is near chance")
 
 def opened(model, examples, **options):
     source = open_source(examples, model)
-    return opening.open_training_set(Network(model), source, Categorical(), None, **options)
+    return preparation.open_training_set(Network(model), source, Categorical(), None, **options)
 
 
 def diagonal_ratios(model, x, classes):

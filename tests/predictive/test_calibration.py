@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import linlap
 from linlap import Prediction, calibration, metrics
+from linlap.calibration import tuning
 from linlap.likelihoods import Bernoulli, Categorical, Gaussian, Poisson
 from linlap.rule import Rule
 
@@ -61,11 +62,11 @@ def test_coverage_over_many_splits_is_that_of_the_order_statistic(kind):
 
 def test_the_examples_that_tune_do_not_set_the_threshold():
     prediction, y = wrong_model("outputs", 41)
-    found = calibration.calibrate([(prediction, y)])
+    found = tuning.calibrate([(prediction, y)])
     every = prediction.adjusted(found.temperature, found.spread).conformal_scores(y)
     kept = torch.isin(every[:, 0], found.scores["conformal"][:, 0])
     assert int(kept.sum()) == 21
-    moved = calibration.calibrate([(prediction, y + 100 * kept[:, None])])
+    moved = tuning.calibrate([(prediction, y + 100 * kept[:, None])])
     assert (moved.temperature, moved.spread) == (found.temperature, found.spread)
 
 
@@ -104,7 +105,7 @@ def test_labels_without_an_error_move_little_and_are_said_to_tell_little():
     logits = 4 * F.one_hot(torch.arange(50) % 2).float()
     prediction = Prediction(logits, torch.randn(8, 50, 2), Categorical(class_axis=-1))
     with pytest.warns(UserWarning, match=r"tell too little.*gets 0 of them wrong"):
-        found = calibration.calibrate([(prediction, logits.argmax(1))])
+        found = tuning.calibrate([(prediction, logits.argmax(1))])
     assert found.temperature > 0.75 and found.spread > 0.5
 
 
@@ -114,7 +115,7 @@ def test_labels_weigh_the_network_against_its_linear_model(blend):
     y = torch.distributions.Categorical(logits=(f + blend * gap) / 1.5).sample()
     rule = Rule(blend=0.3, reach=100.0)
     prediction = Prediction(f, deviations, Categorical(-1), rule=rule, gap=gap)
-    found = calibration.calibrate([(prediction, y)])
+    found = tuning.calibrate([(prediction, y)])
     assert found.rule.blend == pytest.approx(blend, abs=0.12)
     assert found.temperature == pytest.approx(1.5, rel=0.12)
     assert torch.equal(found.applied([(prediction, y)])[0][0].variance, prediction.variance)
@@ -135,7 +136,7 @@ def test_the_spread_survives_labels_that_have_no_use_for_it():
     prediction = Prediction(logits, deviations, Categorical(class_axis=-1))
     assert calibration.tune([(prediction, y)])[1] > 0.5
     ruled = replace(prediction, rule=Rule(reach=100.0))
-    assert calibration.calibrate([(ruled, y)]).rule.width > 0.45
+    assert tuning.calibrate([(ruled, y)]).rule.width > 0.45
 
 
 @pytest.mark.parametrize(

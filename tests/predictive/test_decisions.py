@@ -13,10 +13,11 @@ import torch
 from torch.nn import functional as F
 
 import linlap
-from linlap import Prediction, calibration, metrics, plots
-from linlap.cli.sheet import write_predictions
+from linlap import Prediction, metrics, plots
+from linlap.calibration import tuning
+from linlap.cli.csv_writer import write_predictions
 from linlap.likelihoods import Bernoulli, Categorical, Gaussian, Poisson
-from linlap.likelihoods.decisions import HeldOut, Wishes
+from linlap.likelihoods.decisions import Guarantees, HeldOut
 
 import trained
 
@@ -144,9 +145,9 @@ def test_mistakes_get_a_message():
 
 def test_labels_that_set_the_threshold_do_not_propose_it():
     prediction, y = classifier(200)
-    _, [(kept, _)] = calibration.halves([(prediction, y)])
+    _, [(kept, _)] = tuning.halves([(prediction, y)])
     other = (y + torch.isin(prediction.mean[:, 0], kept.mean[:, 0])) % 3
-    found = [calibration.calibrate([(prediction, labels)]).scores for labels in (y, other)]
+    found = [tuning.calibrate([(prediction, labels)]).scores for labels in (y, other)]
     assert torch.equal(found[0]["trials"], found[1]["trials"])
     assert not torch.equal(found[0]["answers"], found[1]["answers"])
 
@@ -170,7 +171,7 @@ def decisions(prediction):
     return found | dict(zip(("lower", "upper"), prediction.interval(0.8, True), strict=True))
 
 
-def wishes(name):
+def guarantees(name):
     return {"level": 0.8, "false_alarms": 0.1} | {"blobs": {"by_class": True, "error": 0.2}}.get(
         name, {}
     )
@@ -184,7 +185,7 @@ def test_they_reach_the_file_the_module_and_onnx(name, tmp_path):
         0 < flags.sum() < flags.numel() for flags in expected.values() if flags.dtype == torch.bool
     )
     posterior.save(tmp_path / "posterior")
-    module = linlap.load(tmp_path / "posterior", model).module().deciding(**wishes(name))
+    module = linlap.load(tmp_path / "posterior", model).module().deciding(**guarantees(name))
     program = torch.export.export(module, (x[:3],), dynamic_shapes=({0: torch.export.Dim("n")},))
     names = list(module(x))
     converted = torch.onnx.export(program, output_names=names, verbose=False).model_proto
@@ -206,9 +207,9 @@ def test_they_reach_the_file_the_module_and_onnx(name, tmp_path):
 @pytest.mark.parametrize("name", ["blobs", "diabetes"])
 def test_they_reach_the_sheet(name):
     posterior, _, _, x = calibrated(name)
-    file, asked = io.StringIO(), Wishes(**wishes(name))
+    file, asked = io.StringIO(), Guarantees(**guarantees(name))
     write_predictions(
-        lambda rows: posterior.predict(x[rows]), range(45), file, False, level=0.8, wishes=asked
+        lambda rows: posterior.predict(x[rows]), range(45), file, False, level=0.8, guarantees=asked
     )
     rows, expected = (
         list(csv.DictReader(io.StringIO(file.getvalue()))),

@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import linlap
-from linlap import Prediction, calibration
-from linlap.likelihoods import Bernoulli, familiarity
+from linlap import Prediction
+from linlap.calibration import tuning
+from linlap.likelihoods import Bernoulli, ood
 from linlap.network.features import FeatureLayer, find_layer
 from linlap.network.network import Network
 
@@ -35,10 +36,10 @@ def test_the_distance_is_mahalanobis_from_the_nearest_class():
     units, new = F.normalize(features.double()), F.normalize(torch.randn(30, 6).double())
     means = torch.stack([units[group == number].mean(0) for number in range(2)])
     covariance = (units - means[group]).T @ (units - means[group]) / 100
-    covariance += familiarity._SHRINKAGE * covariance.trace() / 6 * torch.eye(6)
+    covariance += ood._SHRINKAGE * covariance.trace() / 6 * torch.eye(6)
     gaps = new[:, None] - means
     expected = ((gaps @ covariance.inverse()) * gaps).sum(2).amin(1).sqrt()
-    found = familiarity._distance(new, familiarity._gaussians(units, group))
+    found = ood._distance(new, ood._gaussians(units, group))
     torch.testing.assert_close(found / found[0], expected / expected[0])
 
 
@@ -47,7 +48,7 @@ def test_false_alarms_keep_their_rate_with_fewer_inputs_than_features():
     for _ in range(60):
         rows = torch.randperm(4000)
         held = with_features(pool[rows[:38]])
-        tuned = calibration.calibrate_unlabelled([(held, held.mean)], None)
+        tuned = tuning.calibrate_unlabelled([(held, held.mean)], None)
         rates.append(share(tuned.of(with_features(pool[rows[38:438]])).unfamiliar(0.2)))
     assert sum(rates) / 60 == pytest.approx(0.2, abs=0.03)
     assert share(tuned.of(with_features(-pool[:100])).unfamiliar(0.2)) == 1

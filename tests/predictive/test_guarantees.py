@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import linlap
-from linlap import calibration
+from linlap.calibration import tuning
 from linlap.data.fingerprints import Seen, hash_examples
-from linlap.laplace import calibrating
+from linlap.laplace.predictive import held_out
 from linlap.likelihoods import Bernoulli, Categorical, Gaussian
 from linlap.likelihoods.decisions import HeldOut
 
@@ -45,7 +45,7 @@ def rates(tied, real):
     torch.manual_seed(0)
     found = []
     for _ in range(CALIBRATIONS):
-        halves = calibration.halves([draw(HELD, tied, real)])
+        halves = tuning.halves([draw(HELD, tied, real)])
         held = HeldOut.of(*([(p.distribution, y) for p, y in half] for half in halves))
         new, y = draw(NEW, tied, real, rounding=1e-5)
         new = new.with_held_out(held)
@@ -161,7 +161,7 @@ def test_calibration_mends_a_base_rate(kind, tmp_path):
 
 
 def test_right_base_rates_get_no_offsets():
-    assert not any(calibration.calibrate([draw(200, False, False)]).rule.offsets for _ in range(10))
+    assert not any(tuning.calibrate([draw(200, False, False)]).rule.offsets for _ in range(10))
 
 
 @pytest.mark.filterwarnings("ignore:The held-out labels")
@@ -171,9 +171,7 @@ def test_the_advised_number_of_each_class_is_enough():
         p = linlap.Prediction(
             torch.randn(len(y), 100), torch.zeros(2, len(y), 100), Categorical(-1)
         )
-        return HeldOut.of(
-            *([(a.distribution, b) for a, b in x] for x in calibration.halves([(p, y)]))
-        )
+        return HeldOut.of(*([(a.distribution, b) for a, b in x] for x in tuning.halves([(p, y)])))
 
     with pytest.raises(ValueError, match="of each class") as refusal:
         calibrated(17).by_class(0.9)
@@ -196,6 +194,6 @@ def test_the_advised_number_accepts_answers_with_half_the_error():
 
 
 def test_calibration_refuses_what_memory_cannot_hold_before_it_predicts_it(monkeypatch):
-    monkeypatch.setattr(calibrating, "available_memory", lambda *_: 100 * 16 * 3 * 4 * 4)
+    monkeypatch.setattr(held_out, "available_memory", lambda *_: 100 * 16 * 3 * 4 * 4)
     with pytest.raises(MemoryError, match="Pass at most 100 of them"):
         trained.blobs_posterior().calibrate(trained.blobs()[2])

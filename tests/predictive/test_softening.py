@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import linlap
 from linlap import Prediction
-from linlap.laplace.posterior import sampled_network
+from linlap.calibration.softening import Baseline
+from linlap.laplace.posterior import predictive_of
 from linlap.likelihoods import Categorical
 from linlap.rule import Rule
-from linlap.softening import Baseline
 
 import trained
 
@@ -48,7 +48,7 @@ def test_the_baseline_has_the_networks_error_and_doubt_on_the_examples_that_coun
     model, (x, y), _ = trained.blobs()
     labels, weight = y.where(torch.arange(96) >= 10, -100), 3.0 * (torch.arange(96) < 80)
     posterior = trained.fit(model, (x, labels), sample_weight=weight, n_samples=4)
-    baseline, probs = sampled_network(posterior).fitted.baseline, model(x[10:80]).softmax(1)
+    baseline, probs = predictive_of(posterior).fitted.baseline, model(x[10:80]).softmax(1)
     assert baseline.error == pytest.approx(float((probs.argmax(1) != y[10:80]).float().mean()))
     assert baseline.doubt == pytest.approx(doubt(probs), rel=1e-5)
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import linlap
-from linlap.laplace import compressing, sampled
+from linlap.laplace.predictive import compression, glm
 
 import trained
 
@@ -151,7 +151,7 @@ def test_a_large_batch_takes_differences_only_where_they_are_accurate(offset, mo
     )
     light = posterior.compressed(x, 8)
     exact = light.predict(x).deviations
-    monkeypatch.setattr(sampled, "_SLOW_FLOPS", 0)
+    monkeypatch.setattr(glm, "_SLOW_FLOPS", 0)
     found = light.predict(x).deviations
     assert torch.equal(found, exact) == bool(offset)
     assert (found - exact).norm() < 0.01 * exact.norm()
@@ -172,9 +172,9 @@ def test_of_large_data_it_uses_a_few_from_all_over(monkeypatch):
 
     posterior.compressed(Large())
     assert len(set(read)) == len(read) == 1024
-    record = compressing.compression.with_features
+    record = compression.compression.with_features
     spy = lambda network, layer, x: used.append(x[:, 0]) or record(network, layer, x)  # noqa: E731
-    monkeypatch.setattr(compressing.compression, "with_features", spy)
+    monkeypatch.setattr(compression.compression, "with_features", spy)
     posterior.compressed(iter(torch.linspace(0, 1, 5000)[:, None].repeat(1, 10).split(500)))
     assert len(torch.cat(used).unique()) == 1024
     for places in (torch.cat(used), torch.tensor(read) / 10**5):

@@ -74,7 +74,7 @@ def test_the_module_agrees_with_predict(name, monkeypatch):
     posterior, module, inputs = served(name)
     assert module.obstacle is None
     monkeypatch.setattr(module, "_untraced", pytest.fail)
-    monkeypatch.setitem(linlap.export.serving._WORKING, "cpu", 2**12)  # several parts
+    monkeypatch.setitem(linlap.laplace.predictive.module._WORKING, "cpu", 2**12)  # several parts
     extra = (
         ["total_variance"] if name == "regression" else ["probs", "entropy", "mutual_information"]
     )

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from linlap.export.traced import Traced
+from linlap.export.tracing import Traced
 
 
 class Pointwise(nn.Module):

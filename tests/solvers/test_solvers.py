@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from linlap.solvers.budget import finish
-from linlap.solvers.dual import DualSolver
+from linlap.solvers.methods.dual import DualSolver
 from linlap.solvers.operator import Operator
 from linlap.solvers.registry import SOLVERS
 from linlap.solvers.rows import RowMatrix

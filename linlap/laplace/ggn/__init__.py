@@ -1,0 +1,1 @@
+"""The generalised Gauss-Newton matrix G'G, as the operator G that the solvers take."""

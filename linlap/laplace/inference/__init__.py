@@ -1,0 +1,1 @@
+"""`prepare`, and the solves that give samples, hyper-parameters and the evidence."""

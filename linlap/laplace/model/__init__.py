@@ -1,0 +1,1 @@
+"""The linearised network on its training data: a Gaussian linear model, with its prior."""

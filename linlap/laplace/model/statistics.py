@@ -1,0 +1,97 @@
+"""One pass that checks every training example, and adds up what a fit must know at its start."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from linlap.calibration import softening
+from linlap.laplace.model import checks
+from linlap.laplace.model.training_set import DataStatistics, Examples, TrainingSet
+from linlap.runtime import seeding
+
+_LIGHT = 0.1  # a row of this curvature is about the lightest that thinning always keeps
+# A class with less probability than this, over all the data, is masked or is padding.
+_IMPOSSIBLE = 1e-18
+
+
+def survey(data: TrainingSet) -> DataStatistics:
+    likelihood, group = data.likelihood, data.group
+    watch, labels = checks.AccuracyCheck(likelihood), _LabelCounts(data.jacobian.network.device)
+    totals = torch.zeros(5, data.n_groups, dtype=torch.float64, device=data.jacobian.network.device)
+    readings, typical_rows, observed = checks.ParameterisationCheck(likelihood), 0.0, True
+    for batch in data.read_with_bar(seeding.permutation(data.n_batches, "survey"), "checking"):
+        observed &= bool(likelihood.observed(batch.targets).all())
+        weights = batch.curvature.weights
+        totals[0] += data.by_group(weights)
+        if likelihood.classifies:
+            counted = batch.take(weights.any(1))
+            watch.add(counted.outputs, counted.targets)
+            labels.add(batch)
+            typical_rows += float((weights / _LIGHT).clamp(max=1).sum())
+        else:
+            readings.add(batch.outputs, batch.targets, batch.weight)
+            squared = (batch.residual(), batch.response(), batch.targets_by_direction())
+            for total, values in zip(totals[1:], (*squared, weights > 0), strict=True):
+                total += data.by_group(values.double().square())
+            typical_rows += float((weights > 0).sum())
+    watch.finish()
+    readings.finish()
+    found = replace(
+        DataStatistics(*group.total(totals) / data.share),
+        typical_rows=sum(group.poll(typical_rows)) / data.share,
+        all_observed=all(group.poll(observed)),
+    )
+    if not found.curvature.sum() > 0:
+        raise ValueError(
+            "The data says nothing about the weights: every label is ignored, or the outputs "
+            "are saturated. Check ignore_index and the scale of the inputs."
+        )
+    if likelihood.tunes_noise and not found.curvature.all():
+        raise ValueError(
+            f"Output {int(found.curvature.argmin())} is never observed, so its noise cannot be "
+            "tuned. Give noise_std, or use Gaussian(shared_noise=True)."
+        )
+    if not likelihood.classifies:
+        return found
+    shares = [torch.tensor(own, device="cpu") for own in group.poll(labels.tolist()) if own]
+    counts, weighted, expected = torch.stack(shares).sum(0)
+    positions, wrong, doubt = map(sum, zip(*group.poll(labels.answers.tolist()), strict=True))
+    return replace(
+        found,
+        error=wrong / positions,
+        doubt=doubt / positions,
+        rarest_class=float(counts[expected > _IMPOSSIBLE].min()) / data.share,
+        mean_class_weight=float(weighted.sum() / counts.sum()),
+    )
+
+
+class _LabelCounts:
+    """For each class: its labels, the same with class weights, and the network's probabilities.
+
+    Each label of a multi-label vector has two classes of its own.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._sums: Tensor | float = 0.0
+        # The positions that count, the wrong answers among them, and the doubt in them.
+        self.answers = torch.zeros(3, dtype=torch.float64, device=device)
+
+    def add(self, batch: Examples) -> None:
+        likelihood = batch.likelihood
+        probs = likelihood.to_classes(batch.outputs).softmax(-1)
+        weight = likelihood.observed(batch.targets).to(probs)[..., None]
+        if batch.weight is not None:
+            weight = weight * batch.weight.view(-1, *[1] * (weight.ndim - 1))
+        hard = torch.zeros_like(probs).scatter_(-1, likelihood.labels(batch.targets)[..., None], 1)
+        by_label = batch.outputs.ndim == 2 and not likelihood.exclusive
+        width = probs[0].numel() if by_label else probs.shape[-1]
+        parts = hard.mul_(weight), batch.counts(), probs.mul_(weight)
+        self._sums += torch.stack([part.reshape(-1, width).sum(0) for part in parts]).double()
+        counted = parts[1].any(1).to(probs)
+        wrong = softening.answers(likelihood, batch.outputs) != likelihood.labels(batch.targets)
+        terms = counted, wrong.to(probs), softening.doubts(likelihood, batch.outputs)
+        self.answers += torch.stack([term.flatten() @ counted for term in terms]).double()
+
+    def tolist(self) -> list[list[float]]:
+        return self._sums.tolist() if isinstance(self._sums, Tensor) else []

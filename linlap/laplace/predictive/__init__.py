@@ -1,0 +1,1 @@
+"""What a posterior predicts with, and how it is calibrated, compressed and served."""

@@ -1,0 +1,306 @@
+"""A posterior as an ordinary module, which torch.export and ONNX can take out of linlap."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from linlap import arrays
+from linlap.export.tracing import Traced, UntraceableError
+from linlap.laplace.predictive.surrogate import Compression
+from linlap.likelihoods import Likelihood
+from linlap.likelihoods.decisions import Guarantees, decide, warn_if_nothing_is_accepted
+from linlap.network.features import FeatureLayer, recording
+from linlap.network.inputs import (
+    Inputs,
+    Joined,
+    count,
+    floating_like,
+    is_graph,
+    map_tensors,
+    take,
+    tensors,
+    with_tensors,
+)
+from linlap.network.modes import isolated, unrounded
+from linlap.network.network import Network
+from linlap.network.signature import ON_ANY_DEVICE
+from linlap.prediction import Prediction
+
+# Numbers in the largest tangents of one run. On a CPU, more would fall out of the cache.
+_WORKING = {"cpu": 2**20, "cuda": 2**27}
+
+
+class Served(Protocol):
+    """What the module needs of a posterior. The `GLMPredictive` in laplace/ is one."""
+
+    @property
+    def network(self) -> Network: ...
+    @property
+    def likelihood(self) -> Likelihood: ...
+    @property
+    def columns(self) -> arrays.Layout: ...
+    @property
+    def samples(self) -> Tensor: ...
+    @property
+    def vectors(self) -> Tensor: ...
+    @property
+    def n_samples(self) -> int: ...
+    @property
+    def compression(self) -> Compression | None: ...
+    @property
+    def feature_layer(self) -> FeatureLayer | None: ...
+    def linearise(self, inputs: Inputs) -> Prediction: ...
+    def from_products(
+        self, outputs: Tensor, products: Tensor, stand_ins: Tensor | None, features: Tensor | None
+    ) -> Prediction: ...
+    def calibrated(self, found: Prediction) -> Prediction: ...
+    def predict(self, inputs: Inputs, approximate: bool) -> Prediction: ...
+
+
+class PosteriorModule(nn.Module):
+    """Called as the network is, it returns a dict of tensors. `Posterior.module` makes one."""
+
+    like: Tensor  # holds the device and the dtype
+    mixing: Tensor
+
+    def __init__(self, served: Served, example: Inputs) -> None:
+        super().__init__()
+        self._served, network = served, served.network
+        self._signature = _all_optional(inspect.signature(network.module.forward))
+        # torch.export matches dynamic_shapes to this signature, so it has to be the network's.
+        self.forward = partial(self._forward)
+        self.forward.__signature__ = self._signature  # type: ignore[attr-defined]
+        self.traced: Traced | None = None
+        self.register_buffer("like", served.samples.new_zeros(()), persistent=False)
+        draws = Prediction(self.like, self.like.expand(served.n_samples), served.likelihood)
+        self.register_buffer("mixing", served.calibrated(draws).table().clone())
+        self._held_out = served.calibrated(draws).held_out
+        self.obstacle: str | None = "Its inputs are not known. Call posterior.module(example)."
+        example = (
+            network.example
+            if example is None
+            else arrays.as_tensors(example, served.columns.inputs)
+        )
+        if example is not None:
+            try:
+                with isolated(network.device):
+                    self._trace(network.prepare(example, detach=True))
+                self.obstacle = None
+            except UntraceableError as error:
+                self.traced, self.obstacle = None, str(error)
+        self.to(network.model_device).eval()
+        self.deciding()
+
+    def deciding(
+        self,
+        *,
+        level: float | None = None,
+        by_class: bool = False,
+        error: float | None = None,
+        false_alarms: float | None = None,
+        simultaneous: bool = False,
+    ) -> "PosteriorModule":
+        """Set the guarantees of a calibrated posterior's decisions, and return self.
+
+        The outputs gain "sets" and "accepted" for classes, "lower" and "upper" for real targets,
+        and "unfamiliar" for both. A rate that is left out has its default, and its output is there
+        only if the held-out examples were enough for it.
+
+        Args:
+            level: Of the conformal sets or intervals; 0.9 by default.
+            by_class: As for `Prediction.sets`.
+            error: As for `Prediction.accepted`; 0.05 by default.
+            false_alarms: As for `Prediction.unfamiliar`; 0.05 by default.
+            simultaneous: As for `Prediction.interval`.
+        """
+        guarantees = Guarantees(level, by_class, error, false_alarms, simultaneous)
+        limits = self._held_out.thresholds(self._served.likelihood, guarantees)
+        if error is not None:
+            warn_if_nothing_is_accepted(limits["accepted"], error)
+        self.thresholds = nn.Module()
+        for name, limit in limits.items():
+            self.thresholds.register_buffer(name, limit.to(self.like, copy=True))
+        return self
+
+    def _trace(self, inputs: Inputs) -> None:
+        served, network = self._served, self._served.network
+        if (
+            isinstance(inputs, Joined)
+            or is_graph(inputs)
+            or any(x.layout != torch.strided for x in tensors(inputs))
+        ):
+            raise UntraceableError(
+                "Graphs, sparse inputs and examples of different sizes cannot be traced."
+            )
+        example = take(inputs, [i % count(inputs) for i in range(3)])
+        named = self._by_name(example)
+        self._template = map_tensors(lambda _: Tensor, named)
+
+        def call(model: nn.Module, leaves: list[Tensor]) -> Tensor | list[Tensor]:
+            bound = inspect.BoundArguments(self._signature, with_tensors(named, leaves))
+
+            def run() -> Tensor:
+                return network.pick_outputs(model(*bound.args, **bound.kwargs))
+
+            layer = served.feature_layer
+            return run() if layer is None else recording(model, layer, run, leaves)
+
+        groups = [network.unflatten(served.vectors)]
+        if served.compression is not None:
+            groups.append(served.compression.parameters)
+        self.traced = Traced(network.module, call, tensors(named), groups)
+
+        # A trace sees neither no_grad nor a custom backward, and may not hold for a lone example.
+        expected = served.linearise(take(example, [1]))
+        try:
+            found = self._linearise(tensors(take(named, [1])))
+            pairs = [(found.mean, expected.mean), (found.deviations, expected.deviations)]
+            if found.gap is not None and expected.gap is not None and served.compression:
+                pairs.append((found.mean + found.gap, expected.mean + expected.gap))
+            if found.features is not None and expected.features is not None:
+                pairs.append((found.features, expected.features))
+            right = all((a.to(b) - b).norm() <= ON_ANY_DEVICE * b.norm() for a, b in pairs)
+        except (RuntimeError, TypeError, AttributeError, ValueError, StopIteration) as error:
+            raise UntraceableError(f"The network's trace fails: {error}") from error
+        if not right:
+            raise UntraceableError(
+                "The network's trace has other derivatives than autograd gives it, as happens "
+                "with no_grad or a custom autograd function. Select only weights after that."
+            )
+
+    def _by_name(self, inputs: Inputs) -> dict[str, Any]:
+        args, kwargs = self._served.network.arguments(inputs)
+        bound = self._signature.bind(*args, **kwargs).arguments
+        return {name: value for name, value in bound.items() if value is not None}
+
+    def predict(self, inputs: Inputs) -> Prediction:
+        """Return a whole `Prediction` for one batch, as `Posterior.predict` does."""
+        inputs = self._prepared(inputs)
+        leaves = self._leaves(inputs)
+        if leaves is None:
+            return self._untraced(inputs)
+        with self._settings():
+            parts = [self._linearise(part) for part in self._parts(leaves)]
+        return self._served.calibrated(Prediction.joined(parts))
+
+    def _forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        if kwargs:
+            inputs: Any = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
+        else:
+            inputs = args[0] if len(args) == 1 else args
+        inputs = self._prepared(inputs)
+        leaves = self._leaves(inputs)
+        if leaves is None:
+            return map_tensors(self._placed, self._summary(self._untraced(inputs)))
+        with self._settings():
+            found = (self._served.calibrated(self._linearise(part)) for part in self._parts(leaves))
+            parts = [self._summary(_Whole(**vars(part), mixing=self.mixing)) for part in found]
+        if len(parts) == 1:
+            return parts[0]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def _summary(self, prediction: Prediction) -> dict[str, Tensor]:
+        classifies, targets = prediction.likelihood.classifies, prediction.distribution
+        names = ("probs", "entropy", "mutual_information") if classifies else ("total_variance",)
+        # The last first, since its pass over the draws serves the others too.
+        found = dict(reversed([(name, getattr(targets, name)) for name in reversed(names)]))
+        found |= decide(targets, dict(self.thresholds.named_buffers()))
+        if not classifies and (prediction.shift is not None or prediction.rule.blend):
+            found["centre"] = prediction.centre
+        return {"mean": prediction.mean, "variance": prediction.variance, **found}
+
+    def _settings(self) -> AbstractContextManager[Any]:
+        if torch.compiler.is_exporting():
+            return _WithoutMeans()
+        if not torch.compiler.is_compiling():
+            return unrounded(self.like.device)
+        device = self.like.device.type
+        lowered = device != "meta" and torch.is_autocast_enabled(device)
+        return torch.autocast(device, enabled=False) if lowered else nullcontext()
+
+    def _prepared(self, inputs: Inputs) -> Inputs:
+        inputs = arrays.as_tensors(inputs, self._served.columns.inputs)
+        return map_tensors(self._placed, floating_like(inputs, self._served.network.example))
+
+    def _placed(self, x: Tensor) -> Tensor:
+        device, dtype = self.like.device, self.like.dtype if x.is_floating_point() else x.dtype
+        return x if (x.device, x.dtype) == (device, dtype) else x.to(device, dtype)
+
+    def _leaves(self, inputs: Inputs) -> list[Tensor] | None:
+        """Return the inputs' tensors in the trace's order, or None if it does not hold for them."""
+        if self.traced is None:
+            return None
+        named = self._by_name(inputs)
+        if map_tensors(lambda _: Tensor, named) != self._template:
+            return None
+        leaves = _in_order(named, self._template)
+        return leaves if self.traced.accepts(leaves) else None
+
+    def _parts(self, leaves: list[Tensor]) -> list[list[Tensor]]:
+        assert self.traced is not None
+        working = _WORKING.get(self.like.device.type, _WORKING["cpu"])
+        step = max(1, working // (max(1, len(self._served.samples)) * self.traced.width))
+        if torch.compiler.is_compiling() or leaves[0].shape[0] <= step:
+            return [leaves]
+        return [take(leaves, slice(start, start + step)) for start in range(0, count(leaves), step)]
+
+    def _linearise(self, leaves: list[Tensor]) -> Prediction:
+        assert self.traced is not None
+        mean, (products, *others) = self.traced(leaves, self.like)
+        stand_ins = others.pop(0) if self._served.compression else None
+        return self._served.from_products(mean, products, stand_ins, others[0] if others else None)
+
+    def _untraced(self, inputs: Inputs) -> Prediction:
+        other = "These inputs differ in form or shape from those that the module was made for."
+        if torch.compiler.is_exporting():
+            reason = self.obstacle or f"{other} Call posterior.module(example) with one of them."
+            raise RuntimeError(f"This posterior cannot be exported. {reason}")
+        return self._served.predict(inputs, approximate=False)
+
+
+class _WithoutMeans(TorchFunctionMode):
+    """Writes means as sums. ONNX would call the first "mean", which is the name of an output."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__.partition(".")[0] != "mean":
+            return func(*args, **kwargs or {})
+        total = torch.sum(*args, **kwargs or {})
+        return total / (args[0].numel() // total.numel())
+
+
+@dataclass(frozen=True, eq=False)
+class _Whole(Prediction):
+    """Has all its draws in one tensor, since a trace cannot loop over a batch of any size."""
+
+    mixing: Any = None
+
+    def parts(self) -> Iterator[tuple[slice, Prediction]]:
+        yield slice(None), self
+
+    def tables(self) -> list[Tensor]:
+        return [self.mixing]
+
+
+def _all_optional(signature: inspect.Signature) -> inspect.Signature:
+    """Let a call give fewer arguments, as it does with one dict or tuple for them all."""
+    parameters = [
+        item.replace(annotation=item.empty, default=item.empty if variadic else None)
+        for item in signature.parameters.values()
+        for variadic in [item.kind in (item.VAR_POSITIONAL, item.VAR_KEYWORD)]
+    ]
+    return inspect.Signature(parameters)
+
+
+def _in_order(inputs: Inputs, template: Any) -> list[Tensor]:
+    """Return the tensors, with each dict's in the order of the template's keys."""
+    if isinstance(template, Mapping | tuple | list):
+        keys = template if isinstance(template, Mapping) else range(len(template))
+        return [leaf for key in keys for leaf in _in_order(inputs[key], template[key])]
+    return [inputs] if template is Tensor else []

@@ -1,0 +1,1 @@
+"""One file for each iteration, and the parts that several of them share."""

@@ -1,0 +1,152 @@
+"""Preconditioned conjugate gradients on the dual: (G G' + noise) a = y - G t."""
+
+from collections.abc import Generator
+
+import torch
+from torch import Tensor
+
+from linlap.runtime import seeding
+from linlap.solvers.cost import Cost, Size
+from linlap.solvers.interface import Record, Solver, Step, Steps
+from linlap.solvers.methods.nystrom import Sketch, capacity
+from linlap.solvers.operator import GramOperator, Operator
+from linlap.solvers.preconditioning import Preconditioner
+
+_VECTORS = 10  # in row space, that a step holds for each column
+_RANDOM_VECTORS = 64  # that start the sketch: about one step's products
+
+
+class CGSolver(Solver):
+    """One recurrence for each column, all served by one product with G G' a step.
+
+    At low noise a network's rounding lets the recurrence drift from the truth, and G'a cancels
+    badly. So convergence is confirmed by the residual of z itself, and further steps correct that
+    z, as in iterative refinement. A kernel's precision is chosen so that it needs none of that.
+    """
+
+    ATOMIC = True
+
+    def __init__(self, operator: Operator, tolerance: float) -> None:
+        super().__init__(operator, tolerance)
+        self._pose()
+        self._sketch = Sketch(len(self._noise))
+        self._dual = self._noise.new_zeros(len(operator.centres), len(self._noise))
+        self._fitted: Tensor | None = torch.zeros_like(self._dual)  # G G'a, where it is known
+        self._prior: Tensor | None = None  # G t
+
+    def _pose(self) -> None:
+        self._targets, noise, self._groups = self.operator.observations()
+        self._noise = noise.double()
+        self._answer: Tensor | None = None
+        self._confirmed: list[Tensor] = []  # the last z whose residual was measured, and its a
+        self._last: tuple[Preconditioner, Tensor, Tensor] | None = None
+
+    @classmethod
+    def cost(cls, size: Size) -> Cost:
+        passes = (15, 60) if size.stiff else (150, 600)
+        memory: float = 8 * _VECTORS * size.rows * size.columns
+        memory += size.preconditioner_bytes or 48 * size.rows * capacity(size.rows)
+        # A kernel's preconditioner and first steps give little, where the dual solver's give much.
+        least = 0 if size.explicit else 20
+        usual = passes[0] if size.stiff else passes[1]
+        return Cost(2 * usual * size.product_flops, memory, passes, least)
+
+    def advance(self, target: float) -> Steps:
+        operator, noise = self.operator, self._noise
+        precondition = yield from self._preconditioner()
+        if self._prior is None:
+            self._prior = noise.new_zeros(())
+            if operator.centres.any():
+                self._prior = (yield from operator.matvec(operator.centres)).double()
+        if self._fitted is None:
+            self._fitted = yield from self._product(self._dual)
+        residual = self._misses(self._fitted).addcmul_(noise, self._dual, value=-1)
+        direction = precondition(residual)
+        decrement = dot(direction, residual)
+        # A new preconditioner starts the recurrence again.
+        if self._last is not None and self._last[0] is precondition:
+            direction.addcmul_(self._last[1], quotient(decrement, self._last[2]))
+        image = yield from self._product(direction)
+        self._last, self._answer = (precondition, direction, decrement), None
+
+        curvature = dot(direction, image) + direction.square() @ noise[:, None]
+        length = quotient(dot(direction, residual), curvature)
+        self._dual.addcmul_(length, direction)
+        self._fitted.addcmul_(length, image)
+        del residual, image
+        step = self._measure(self._fitted)
+        if step.error > target or isinstance(operator, GramOperator):
+            return step
+        answer = self.solution()
+        self._fitted = (yield from operator.matvec(answer)) - self._prior
+        self._confirmed, self._last = [answer, self._dual.clone()], None
+        return self._measure(self._fitted)
+
+    def _product(self, duals: Tensor) -> Generator[float, None, Tensor]:
+        images = (yield from self.operator.gram_matvec(duals)).double()
+        if not isinstance(self.operator, GramOperator):
+            self._sketch.add(duals, images)
+        return images
+
+    def _preconditioner(self) -> Generator[float, None, Preconditioner]:
+        if isinstance(self.operator, GramOperator):
+            return self._last[0] if self._last else self.operator.preconditioner()
+        if not len(self._sketch):
+            shape = (min(_RANDOM_VECTORS, self._sketch.capacity), len(self._noise))
+            yield from self._product(seeding.normal(shape, self._noise, "sketch"))
+        return self._sketch.preconditioner(self._noise)
+
+    def _misses(self, fitted: Tensor) -> Tensor:
+        """Return y - G z, given G G'a."""
+        assert self._prior is not None
+        return (self._targets - fitted).sub_(self._prior)
+
+    def _measure(self, fitted: Tensor) -> Step:
+        operator, noise, misses = self.operator, self._noise, self._misses(fitted)
+        self.misfit.zero_().index_add_(1, self._groups, (misses.square() / noise).to(self.misfit))
+        # The squared residual is twice the duality gap, which bounds the squared error.
+        squared_error = misses.addcmul_(noise, self._dual, value=-1).square_() @ noise.reciprocal()
+        sizes = dot(self._dual, fitted)
+        assert self._prior is not None
+        if isinstance(operator, GramOperator):  # whose centres are a part of the answer
+            sizes = dot(operator.centres + self._dual, fitted + self._prior)
+        sizes = sizes[:, 0].clamp(min=0) + operator.known_dimension
+        return Step(self.relative(squared_error, sizes))
+
+    def solution(self) -> Tensor:
+        if self._answer is None:
+            start, dual = self._confirmed or (self.operator.centres, 0)
+            self._answer = start.clone()
+            sum(self.operator.add_rmatvec(self._answer, self._dual - dual))
+        return self._answer
+
+    def retune(self, operator: Operator, ratio: Tensor) -> bool:
+        self.operator = operator
+        self._pose()
+        low, high = (float(end) for end in ratio.aminmax())
+        if high - low > 8 * torch.finfo(torch.float32).eps * high:
+            self._sketch, self._fitted, self._prior = Sketch(len(self._noise)), None, None
+            return True
+        # The well-determined directions go on fitting the same targets, so G G'a stays as it is.
+        factor = (low + high) / 2
+        self._sketch.rescale(factor)
+        self._dual /= factor**2
+        self._prior = None if self._prior is None else self._prior * factor
+        return True
+
+    def record(self) -> Record:
+        known = {"fitted": self._fitted, "misfit": self.misfit, "confirmed": self._confirmed}
+        return {"dual": self._dual, **known}
+
+    def restore(self, record: Record) -> None:
+        self._dual, self._fitted = record["dual"], record["fitted"]
+        self.misfit, self._confirmed = record["misfit"].to(self.misfit), record["confirmed"]
+
+
+def dot(one: Tensor, other: Tensor) -> Tensor:
+    return (one * other).sum(1, keepdim=True)
+
+
+def quotient(top: Tensor, bottom: Tensor) -> Tensor:
+    """A column that is solved exactly, as all-zero targets are, takes no more steps."""
+    return torch.where(bottom > 0, top / bottom, 0.0)

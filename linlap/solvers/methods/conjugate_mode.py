@@ -1,0 +1,93 @@
+"""A softmax's mode to a high accuracy, for problems small enough for the dense solver."""
+
+import math
+
+import torch
+from scipy.optimize import brentq
+from torch import Tensor
+
+from linlap.solvers.interface import Iteration, Record, Step, Steps
+from linlap.solvers.labels import LEAST_NORM, TINY, Labels, residuals
+from linlap.solvers.operator import Operator
+from linlap.solvers.preconditioning import Preconditioner
+
+
+class ConjugateMode(Iteration):
+    """Preconditioned nonlinear conjugate gradients on all the data, to go with the dense solver.
+
+    Small problems are often conditioned too badly for a stochastic method to be exact.
+    """
+
+    PASSES = (20, 100)
+
+    def __init__(self, operator: Operator, labels: Labels, precondition: Preconditioner) -> None:
+        self._labels, self._n_batches = labels, operator.n_batches
+        self._precondition = precondition
+        self._answer = torch.zeros_like(labels.start)
+        self._logits = self._answer.new_zeros(0)
+        self._descent = torch.zeros_like(self._answer)
+        self._direction = labels.start
+        self._decrement = math.inf
+
+    def advance(self, target: float) -> Steps:
+        count, parts, all_counts, offsets = self._n_batches, [], [], []
+        for batch in self._labels.batches():
+            parts.append(batch.slopes(self._direction))
+            if not len(self._logits):
+                offsets.append(batch.at(self._answer))
+            all_counts.append(batch.counts)
+            yield 0.5 / count
+        slopes, counts = torch.cat(parts), torch.cat(all_counts)
+        logits = torch.cat(offsets) if offsets else self._logits
+        length = self._line_search(logits, slopes, counts)
+        answer, logits = self._answer + length * self._direction, logits + length * slopes
+
+        descent = -answer
+        gradients = residuals(logits, counts).split([len(part) for part in parts])
+        for batch, gradient in zip(self._labels.batches(), gradients, strict=True):
+            descent += batch.vjp(gradient)
+            yield 0.5 / count
+        newton = self._precondition(descent)
+        # Polak and Ribiere's coefficient; an infinite decrement restarts the directions.
+        keep = max(0.0, float(newton @ (descent - self._descent)) / self._decrement)
+        self._answer, self._logits = answer, logits
+        self._direction = newton + keep * self._direction
+        self._descent, self._decrement = descent, max(float(newton @ descent), TINY)
+        return Step(math.sqrt(self._decrement) / max(float(answer.norm()), LEAST_NORM))
+
+    def _line_search(self, logits: Tensor, slopes: Tensor, counts: Tensor) -> float:
+        along, norm = self._answer @ self._direction, self._direction.square().sum()
+
+        def derivative(length: float) -> float:
+            descent = (residuals(logits + length * slopes, counts) * slopes).sum()
+            return float(along + length * norm - descent)
+
+        start = derivative(0.0)
+        if start >= 0 or norm == 0:
+            return 0.0
+        # The prior alone would bring the derivative to zero in half this distance.
+        end = -2 * start / float(norm)
+        return brentq(derivative, 0, end, rtol=1e-3, disp=False) if derivative(end) > 0 else 0.0
+
+    def solution(self) -> Tensor:
+        return self._answer[None]
+
+    def retune(self, operator: Operator, ratio: Tensor) -> bool:
+        self._labels, self._answer = operator.labels() or self._labels, self._answer / ratio
+        self._direction, self._decrement = torch.zeros_like(self._answer), math.inf
+        return True
+
+    def record(self) -> Record:
+        return {
+            "answer": self._answer,
+            "logits": self._logits,
+            "descent": self._descent,
+            "direction": self._direction,
+            "decrement": self._decrement,
+        }
+
+    def restore(self, record: Record) -> None:
+        self._answer, self._logits, self._descent, self._direction = (
+            record[key].to(self._answer) for key in ("answer", "logits", "descent", "direction")
+        )
+        self._decrement = record["decrement"]

@@ -1,0 +1,271 @@
+"""A softmax's mode, by stochastic dual ascent."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from linlap.runtime import seeding
+from linlap.solvers.interface import Iteration, Record, Step, Steps
+from linlap.solvers.labels import LEAST_NORM, TINY, Labels, Logits, residuals
+from linlap.solvers.methods.averaging import TailAverage, contraction
+from linlap.solvers.operator import Operator
+
+# Examples of one class move each other's logits, which shortens a step that they share. Those that
+# the network is sure of hardly move. So a step's curvature adds up to this much for each class.
+_STEP_CURVATURE = 4.0
+_FEWEST_EXAMPLES = 16  # in a step, below which overhead rules
+_STIFFNESS_RATE = 0.1  # of its running mean, which thus follows some ten steps
+# Catalyst's pull aims at a condition number of 1 / this, at which a sweep gains most.
+_PULL = 0.7
+_LEAST_DAMPING = 2.0  # by a pull. Less speeds nothing up, and only makes the error harder to judge.
+# In a sweep it falls by at most this factor, since a fall multiplies the duals' error by as much.
+_PULL_DECAY = 1.5
+_NEWTON_STEPS = 3  # enough for any stiffness, from a good guess and before a line search
+# The search is in the log-odds of the length, which it finds to 0.1 within this far of zero.
+_BISECTIONS, _LONGEST_LOG_ODDS = 6, 8.0
+_LONGEST_NEWTON_STEP = 4.0  # in logits; the softmax's curvature changes too much over more
+# A sweep may skip examples whose dual is below this share of the mean, or the target if that is
+# less. Together they hold at most a quarter of that share of the duals, and usually far less.
+_THINNING = 0.25
+_LEAST_CHANCE = 0.05  # of a visit, so that a sweep measures what the skipped examples leave
+
+Lottery = list[tuple[Tensor, Tensor]]
+
+
+class DualMode(Iteration):
+    """Stochastic ascent on the dual, with exact line searches in place of a step size.
+
+    The dual variable of a position is a distribution q over the classes. At the mode, q is the
+    softmax of the logits, and m = J'(counts - weight q). Where the prior is weak, each sweep
+    also pulls m towards an extrapolation of the last two (Catalyst; Lin, Mairal and Harchaoui,
+    2015), which takes the square root of the number of sweeps.
+
+    Most training examples are classified so surely that their duals hardly matter. Sweeps after
+    the first visit those by lottery, and count the gap of the skipped ones in their error.
+    """
+
+    PASSES = (2, 6)  # of a tuned fit: few and many
+    resumable = True
+
+    def __init__(self, operator: Operator, labels: Labels) -> None:
+        self._labels, self._peers, self._start = labels, operator.peers, labels.start
+        self._total = self._start.clone()  # J' times the duals
+        self._pulled = torch.empty_like(self._total)
+        self._anchor = self._before = self._start
+        self._tail = TailAverage(self._before)
+        self._pull = 0.0
+        self._none = self._total.new_zeros(0, labels.n_classes)
+        self._duals = [self._none] * operator.n_batches
+        self._threshold: float | None = 0.0  # of this sweep's lottery; None until it is set
+        # How far a change in the duals moves their own logits: a running mean of |J'd|^2 / |d|^2.
+        self._stiffness = self._total.new_ones(())
+        self._sweeps = 0
+        self._gap = 0.0  # the duality gap met in the last sweep
+        self._visited: list[int] = []
+        self._notes: Record = {}
+        # This sweep's gap, curvature and positions, and the part of the gap that it skips.
+        self._sums = self._total.new_zeros(4)
+
+    @property
+    def has_swept_once(self) -> bool:  # type: ignore[override]
+        return self._sweeps == 1
+
+    def _weights(self) -> Tensor:
+        """Return the iterate, in memory that the next step overwrites."""
+        if not self._pull:
+            return self._total
+        share = self._pull / (1 + self._pull)
+        return torch.lerp(self._total, self._anchor, share, out=self._pulled)
+
+    def advance(self, target: float) -> Steps:
+        count, peers = len(self._duals), self._peers
+        size = _STEP_CURVATURE * self._labels.n_classes / self._labels.mean_curvature
+        size = max(_FEWEST_EXAMPLES, size)
+        lottery = self._lottery(target)
+        for batch in self._labels.own_batches(self._sweeps, list(self._visited), self._notes):
+            duals, parts = self._parts(batch, size, lottery) if batch else (self._none, [])
+            turns = peers.poll([batch.index, len(parts)] if batch else None)
+            visited = self._visited + [turn[0] for turn in turns if turn]
+            if not self._sweeps and not self._labels.first_new:
+                # The first examples would keep huge duals, and make |m| too large. If they stood
+                # for all the data, they would keep tiny ones, and make it too small. So the prior
+                # grows as the root of the data seen, as in dual averaging (Xiao, 2010). That is a
+                # pull towards zero of less than none.
+                self._pull = math.sqrt(len(visited) / count) - 1
+            for number in range(max(turn[1] for turn in turns if turn)):
+                if number < len(parts):
+                    part, places, stands_for = parts[number]
+                    duals[places] = self._update(part, duals[places], stands_for)
+                else:
+                    self._update(None, self._none, self._none[:, :1])
+                self._tail.add(self._weights(), len(visited) / count)
+            for turn, theirs in zip(turns, peers.gather(duals), strict=True):
+                if turn:
+                    self._duals[turn[0]] = theirs
+            spent, self._visited = len(visited) - len(self._visited), visited
+            yield spent / count
+        return self._end_sweep(target)
+
+    def _lottery(self, target: float) -> Lottery:
+        """Return, by batch, the examples to visit and how many each stands for. Empty means all."""
+        if self._threshold == 0 or not self._labels.one_position_each:
+            return []
+        sizes = torch.cat([dual.abs().sum(-1) for dual in self._duals]).cpu()
+        if self._threshold is None:
+            self._threshold = max(min(target, _THINNING) * float(sizes.mean()), TINY)
+        chances = (sizes / self._threshold).clamp(_LEAST_CHANCE, 1)
+        generator = seeding.generator("mode's lottery", self._sweeps)
+        draws = torch.rand(len(sizes), generator=generator, dtype=torch.float32, device="cpu")
+        won = draws < chances
+        places = [own.nonzero()[:, 0] for own in won.split([len(dual) for dual in self._duals])]
+        # One copy to the device for the whole sweep, since each makes the host wait.
+        joined = torch.cat(places).to(self._total.device), (1 / chances[won]).to(self._total)
+        return list(zip(*(x.split(list(map(len, places))) for x in joined), strict=True))
+
+    def _parts(
+        self, batch: Logits, size: float, lottery: Lottery
+    ) -> tuple[Tensor, list[tuple[Logits, Tensor, Tensor]]]:
+        """Return a batch's duals, and each step's examples, positions and weights in the sums."""
+        duals = self._duals[batch.index].clone()
+        if lottery:
+            places, weights = lottery[batch.index]
+            parts = list(batch.take(places).split(size)) if len(places) else []
+        else:
+            parts = [part for part in batch.split(size) if len(part.counts)]
+            duals = duals if len(duals) else torch.cat([duals, *map(self._first_dual, parts)])
+            places, weights = (
+                torch.arange(len(duals), device=duals.device),
+                duals.new_ones(len(duals)),
+            )
+        sizes = [len(part.counts) for part in parts]
+        if not parts:
+            return duals, []
+        return duals, list(
+            zip(parts, places.split(sizes), weights[:, None].split(sizes), strict=True)
+        )
+
+    def _first_dual(self, batch: Logits) -> Tensor:
+        if batch.index >= self._labels.first_new:
+            return torch.zeros_like(batch.counts)
+        return residuals(batch.at(self._start), batch.counts)
+
+    def _update(self, batch: Logits | None, dual: Tensor, stands_for: Tensor) -> Tensor:
+        """Take one step, with the other processes, and return the batch's new duals."""
+        peers, damping = self._peers, 1 + self._pull
+        counts = batch.counts if batch else dual
+        logits = batch.at(self._weights()) if batch else dual
+        log_probs = logits.log_softmax(-1)
+        weight = counts.sum(-1, keepdim=True)
+        beliefs = (counts - dual) / weight.clamp(min=TINY)
+        change = _proximal(beliefs, log_probs, weight * self._stiffness / damping) - beliefs
+        push = weight * change
+        move = peers.total(batch.vjp(push) if batch else torch.zeros_like(self._total))
+        squared_move = move @ move
+
+        odds, width = move.new_zeros(()), _LONGEST_LOG_ODDS
+        for _ in range(_BISECTIONS):
+            length, width = odds.sigmoid(), width / 2
+            excess = beliefs.addcmul(length, change).clamp_(min=TINY).log_().sub_(log_probs)
+            slope = peers.total(push.flatten() @ excess.flatten())
+            odds.sub_(slope.addcmul_(length, squared_move, value=1 / damping).sign_(), alpha=width)
+        length = odds.sigmoid()
+        self._total.addcmul_(move, length, value=-1)
+
+        beliefs = F.normalize(beliefs.clamp(min=0), p=1, dim=-1)
+        gap = weight * (torch.xlogy(beliefs, beliefs) - beliefs * log_probs).sum(-1, keepdim=True)
+        curvature = weight * (1 - (2 * log_probs).exp().sum(-1, keepdim=True))
+        terms = torch.cat([gap, curvature, weight.sign(), gap * (1 - 1 / stands_for)], 1)
+        sums = peers.total(torch.cat([(terms * stands_for).sum(0), push.square().sum()[None]]))
+        self._sums += sums[:4]
+        stiffness = (squared_move / sums[4]).where(sums[4] > TINY, self._stiffness)
+        self._stiffness = self._stiffness.lerp(stiffness, _STIFFNESS_RATE)
+        return dual - length * push
+
+    def _end_sweep(self, target: float) -> Step:
+        gap, curvature, positions, skipped = self._sums.tolist()
+        average = self._tail.value.clone()
+        rate, self._gap = contraction(gap, self._gap), gap
+        # The duality gap, and the pull's own gradient, bound the error in the Hessian's norm.
+        bound = math.sqrt(2 * rate * max(gap - skipped, 0) + 2 * max(skipped, 0))
+        # What the pull holds back is no random error, and enters |m|^2 twice over.
+        bound += 2 * self._pull * float((average - self._anchor).norm())
+        norm = max(float(average.norm()), LEAST_NORM)
+        error, untouched = bound / norm, math.sqrt(2 * max(skipped, 0)) / norm
+        # If the skipped examples matter after all, the next sweep visits every one.
+        self._threshold = None if untouched < target / 2 else 0.0
+        wanted = _PULL * float(self._stiffness) * curvature / positions
+        wanted = wanted if wanted >= _LEAST_DAMPING else 1.0
+        self._pull = max(wanted, (1 + self._pull) / _PULL_DECAY) - 1
+        # Under a pull the answer creeps and swings, so that a short move shows no small error.
+        lag = max(error * self._pull / (1 + self._pull), untouched)
+        root, moved = math.sqrt(1 + self._pull), average - self._before
+        # Restart when the extrapolation led uphill (O'Donoghue and Candes, 2015).
+        uphill = float((self._anchor - average) @ moved) > 0
+        self._anchor = average + (0.0 if uphill else (root - 1) / (root + 1)) * moved
+        self._before, self._visited, self._sums = average, [], torch.zeros_like(self._sums)
+        self._tail, self._sweeps = TailAverage(average), self._sweeps + 1
+        self._notes = {}
+        return Step(error, rate, lag)
+
+    def solution(self) -> Tensor:
+        return self._tail.value[None]
+
+    def retune(self, operator: Operator, ratio: Tensor) -> bool:
+        # |m|^2 follows about the root of the precision, so rescale the duals to give that.
+        # A belief that this makes negative comes back at its next line search.
+        growth = ((self._total * ratio).norm() / self._total.norm()).nan_to_num(1.0)
+        self._stiffness, shrink = self._stiffness * growth**2, growth**1.5
+        self._total, self._anchor, self._before = (
+            weights * ratio / shrink for weights in (self._total, self._anchor, self._before)
+        )
+        self._duals = [dual / shrink for dual in self._duals]
+        self._labels, self._tail = operator.labels() or self._labels, TailAverage(self._before)
+        return True
+
+    def record(self) -> Record:
+        return {
+            "duals": self._duals,
+            "total": self._total,
+            "anchor": self._anchor,
+            "pull": self._pull,
+            "average": self._before,
+            "stiffness": self._stiffness,
+            "sweeps": self._sweeps,
+            "gap": self._gap,
+            "notes": self._notes,
+            "threshold": self._threshold,
+            "sweep": [self._visited, self._sums, self._tail.value, self._tail.count],
+        }
+
+    def restore(self, record: Record) -> None:
+        self._total, self._anchor, self._before, self._stiffness = (
+            record[key].to(self._total) for key in ("total", "anchor", "average", "stiffness")
+        )
+        self._duals, self._pull, self._sweeps = record["duals"], record["pull"], record["sweeps"]
+        self._gap, self._notes = record["gap"], record["notes"]
+        self._threshold = record["threshold"]
+        self._visited, self._sums, tail, count = record["sweep"]
+        self._tail = TailAverage(tail, count)
+
+
+def _proximal(beliefs: Tensor, log_probs: Tensor, stiffness: Tensor) -> Tensor:
+    """Solve q' = softmax(logits - stiffness (q' - q)), the best update of a lone position."""
+    target, probs = log_probs.addcmul(stiffness, beliefs), log_probs.exp()
+    # Each class alone would go about this share of the way.
+    one = stiffness.new_ones(())
+    share = one.addcmul(stiffness, probs.maximum(beliefs)).reciprocal_()
+    logits = beliefs.lerp(probs, share).clamp_(min=TINY).log_()
+    for _ in range(_NEWTON_STEPS):
+        probs = logits.softmax(-1)
+        damping = one.addcmul(stiffness, probs)
+        excess, shares = logits.addcmul(stiffness, probs).sub_(target), probs.div_(damping)
+        # Newton's step; the softmax's Hessian is a diagonal less a rank one (Sherman-Morrison).
+        shared = (shares * excess).sum(-1, keepdim=True) / shares.sum(-1, keepdim=True)
+        step = excess.sub_(shared).div_(damping)
+        least, most = step.aminmax(dim=-1, keepdim=True)
+        logits = logits.addcdiv(
+            step, one.add(most - least, alpha=1 / _LONGEST_NEWTON_STEP), value=-1
+        )
+    return logits.softmax(-1)
