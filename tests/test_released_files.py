@@ -120,7 +120,7 @@ def test_an_old_posterior_is_the_same_once_saved_in_the_current_format(model, ve
 def test_the_commands_build_the_model_as_the_release_that_fitted_it(
     preparation, averaged, tmp_path
 ):
-    tensors, record = storage.read(FILES / "posterior-3.safetensors", "posterior", 3)
+    tensors, record = storage.read(FILES / "posterior-3.safetensors", "posterior", 3)[:2]
     record["notes"] = {"preparation": {"size": [8, 8]} | preparation}
     storage.write(tmp_path / "old", "posterior", 3, tensors, record)
     assert migrations.read(tmp_path / "old", "posterior")["build"].get("averaged", True) == averaged

@@ -11,13 +11,15 @@ from torch.nn import functional as F
 import linlap
 from linlap import models
 from linlap.data.sources import open_source
-from linlap.laplace.ggn import cost
-from linlap.laplace.inference import posing, preparation
+from linlap.data.weights import read_weights
+from linlap.laplace.inference.job import Job
+from linlap.laplace.inference.mackay import MacKay
+from linlap.laplace.inference.preparation import open_training_set, prepare
 from linlap.laplace.model import diagonal
 from linlap.laplace.model.prior import Hyperparameters
-from linlap.likelihoods import Categorical
+from linlap.likelihoods import names
 from linlap.network.network import Network
-from linlap.solvers.resources import Limits, Resources
+from linlap.solvers.budget import Budget
 
 # Settings of `factored_rows` with which a tiny network takes a large one's path.
 ALWAYS_FACTORED = {
@@ -136,15 +138,28 @@ def blobs_posterior():
     return fit(*blobs()[:2], n_samples=16)
 
 
+def job(model, likelihood="classification", n_samples=4, solver="auto", tolerance=None, **limits):
+    network = Network(model)
+    budget = Budget(network.device, **limits)
+    return Job(
+        network, names.resolve(likelihood), budget, None, n_samples, solver, tolerance, False
+    )
+
+
+def opened(job, data, sample_weight=None):
+    source = open_source(data, job.network.module)
+    return open_training_set(job, source, read_weights(sample_weight, source.n_rows))
+
+
+def prepared(job, data):
+    return prepare(job, opened(job, data))
+
+
 def dual_operator(model, train, prior):
     """Return the operator of a fit by the dual solver."""
-    source = open_source(train, model)
-    examples = preparation.open_training_set(Network(model), source, Categorical(), None)
-    preparation.set_up(examples)
+    setup = prepared(job(model, solver="dual", tolerance=0.2), train)
+    setup = setup.with_options(settled={"block rows": 32})
     hyper = Hyperparameters(
-        examples, prior, None, lambda x: diagonal.estimate(examples, x, 0, True)
+        setup.data, prior, None, lambda x: diagonal.estimate(setup.data, x, 0, True)
     )
-    resources = Resources(Limits(), examples.jacobian.network.device)
-    method = cost.choose(examples, "dual", 0.2, 4, resources, most_rows=32)
-    how = posing.Provenance("dual", 0.2, 0, examples.n_examples, mixed_precision=False)
-    return posing.tuned(examples, hyper, method, how, resources.budget)[0].operator
+    return MacKay(setup, hyper).problem().operator

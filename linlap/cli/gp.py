@@ -30,7 +30,7 @@ from linlap.cli.options import (
     writing,
 )
 from linlap.metrics.evaluation import format_table
-from linlap.solvers.resources import check_choice
+from linlap.solvers.registry import check_choice
 
 app = typer.Typer(help="Gaussian process regression on a CSV table.", no_args_is_help=True)
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from linlap.likelihoods import Likelihood
 from linlap.likelihoods.targets import as_numbers, refuse
 
 
@@ -26,14 +25,3 @@ def read_weights(sample_weight: Any, n_rows: int) -> Tensor | None:
     if not weight.any():
         raise ValueError("sample_weight is zero everywhere, which leaves no data.")
     return weight.view(-1, 1)
-
-
-def weigh(
-    likelihood: Likelihood, sample_weight: Any, n_rows: int, outputs: Tensor
-) -> tuple[Likelihood, Tensor | None]:
-    """Return what the examples share of the likelihood, and the weights that carry the rest."""
-    weight = read_weights(sample_weight, n_rows)
-    likelihood, relative = likelihood.by_example(n_rows, outputs)
-    if relative is None:
-        return likelihood, weight
-    return likelihood, relative if weight is None else weight * relative

@@ -1,22 +1,15 @@
-"""Posteriors' files of any version, read as the current one. Each step goes up by one version."""
+"""linlap's files of any version, read as the current one. Each step goes up by one version."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from linlap.files import storage
+from linlap.files import state_migrations, storage
+from linlap.files.state_migrations import Record
 
-Record = dict[str, Any]
 # The first commands took no averaged weights, and left out Inception's scaling of its inputs.
 _FIRST_BUILD = {"averaged": False, "transform_input": False}
-
-
-def _posterior_1_to_2(record: Record) -> Record:
-    """Version 2 allows an operator, and marks only a likelihood that has one."""
-    return record
 
 
 def _posterior_2_to_3(record: Record) -> Record:
@@ -64,11 +57,6 @@ def _posterior_4_to_5(record: Record) -> Record:
     return record | {"unused": [], "fitted rule": fitted, "feature layer": None, "seen": None}
 
 
-def _process_1_to_2(record: Record) -> Record:
-    """Version 2 allows a noise for each point, where the one level was."""
-    return record
-
-
 def _process_2_to_3(record: Record) -> Record:
     notes = record["notes"]
     if "inputs" in notes:  # `linlap gp fit` numbered only the columns that held anything
@@ -77,26 +65,29 @@ def _process_2_to_3(record: Record) -> Record:
     return record | {"model": model, "notes": notes}
 
 
+# By kind of file: the step from version 1, from version 2, and so on. Version 2 of a posterior only
+# allowed an operator, and that of a Gaussian process a noise for each point, so a copy will do.
 _STEPS: dict[str, list[Callable[[Record], Record]]] = {
-    "posterior": [_posterior_1_to_2, _posterior_2_to_3, _posterior_3_to_4, _posterior_4_to_5],
-    "gaussian process": [_process_1_to_2, _process_2_to_3],
+    "posterior": [dict, _posterior_2_to_3, _posterior_3_to_4, _posterior_4_to_5],
+    "gaussian process": [dict, _process_2_to_3],
+    "fit state": state_migrations.STEPS,
+    "gaussian process state": [],
 }
 
 
-def write(
-    path: str | Path, kind: str, record: Record, notes: Any, named: dict[str, Tensor] | None = None
-) -> None:
+def write(path: str | Path, kind: str, record: Record, named: Record | None = None) -> None:
     """Write the current version. The record may hold tensors, and `named` ones keep their names."""
     tensors = dict(named or {})
-    packed = storage.pack(record, tensors) | {"notes": notes}
+    packed = {key: x if key == "notes" else storage.pack(x, tensors) for key, x in record.items()}
     storage.write(path, kind, len(_STEPS[kind]) + 1, tensors, packed)
 
 
 def read(path: str | Path, kind: str, device: torch.device | str = "cpu") -> Record:
-    """Return the record with its tensors in place, beside the named ones and the "notes"."""
-    tensors, packed, version = storage.read_with_version(path, kind, len(_STEPS[kind]) + 1)
-    tensors, notes = {name: x.to(device) for name, x in tensors.items()}, packed.pop("notes")
-    record = tensors | storage.unpack(packed, tensors) | {"notes": notes}
+    """Return the record with its tensors in place, beside the named ones. "notes" is plain JSON."""
+    tensors, packed, version = storage.read(path, kind, len(_STEPS[kind]) + 1)
+    tensors = {name: x.to(device) for name, x in tensors.items()}
+    record = {key: x if key == "notes" else storage.unpack(x, tensors) for key, x in packed.items()}
+    record = tensors | record
     for step in _STEPS[kind][version - 1 :]:
         record = step(record)
     return record

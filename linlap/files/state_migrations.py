@@ -1,9 +1,14 @@
 """Brings the state file of an earlier release's fit up to the present format."""
 
 import math
+import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+
+from linlap.files.identity import rounded
 
 Record = dict[str, Any]
 
@@ -14,7 +19,7 @@ def _fit_from_1(job: Record, state: Record) -> None:
     if "operator" in job:
         job["operator's residual"] = job.pop("operator")
     # With no diagonal, the fit finds the one that it began with: by probes of every batch.
-    state |= {"survey": None, "diagonal": None, "block rows": math.inf}
+    state |= {"diagonal": None, "block rows": math.inf}
     tuning = state["tuning"]
     tuning["progress"] = [*tuning["progress"], 0.0][:3]
     for part in tuning["parts"]:
@@ -37,11 +42,7 @@ def _fit_from_1(job: Record, state: Record) -> None:
 def _fit_from_2(job: Record, state: Record) -> None:
     """Version 2 had a linear model with no origin, and a stopping rule inside each solver."""
     state |= {"origin": [None, []], "solves mode": False, "class weight divisor": 1.0}
-    # Outputs with three axes shared their noise then.
-    state |= {"outputs": None, "shares noise": "shared_noise=True" in job["likelihood"]}
-    if state["survey"]:
-        totals = {key.replace(" ", "_"): value for key, value in state["survey"].items()}
-        state["survey"] = totals | {"squared_targets": totals["squared_response"]}
+    state["outputs"] = None
     tuning, judged = state.pop("tuning"), []
     target, distance, error = tuning["progress"]
     for part in tuning["parts"]:
@@ -79,8 +80,30 @@ def _fit_from_4(job: Record, state: Record) -> None:
         part.append(1.0)
 
 
-# By kind of file: the step from version 1, from version 2, and so on.
-MIGRATIONS = {
-    "fit state": [_fit_from_1, _fit_from_2, _fit_from_3, _fit_from_4],
-    "gaussian process state": [],
-}
+def _fit_from_5(job: Record, state: Record) -> None:
+    """Up to version 5, only the likelihood's text showed how its noise was laid out."""
+    likelihood = job["likelihood"]
+    axis = re.search(r"channel_axis=(-\d+)", likelihood)
+    layout = {
+        "shared_noise": "shared_noise=True" in likelihood,
+        "channel_axis": axis and int(axis[1]),
+    }
+    state["noise layout"] = layout
+    # Only a language model ever did without its mode.
+    state["solves mode"] |= not re.search("probes=[1-9]", likelihood)
+    if outputs := state.pop("outputs"):
+        name = "operator's outputs" if "operator" in job else "outputs"
+        job[name] = rounded(outputs["values"], 1e-3 if outputs["cpu"] else 2e-2)
+    for part in state["solve"]["parts"]:
+        if "duals" in part:  # a threshold of 0 meant every example, and None one yet to be set
+            part |= {"subsamples": part["threshold"] != 0, "threshold": part["threshold"] or 0.0}
+
+
+def _in_place(step: Callable[[Record, Record], None], record: Record) -> Record:
+    step(record["job"], record["state"])
+    return record
+
+
+STEPS: list[Callable[[Record], Record]] = [
+    partial(_in_place, x) for x in (_fit_from_1, _fit_from_2, _fit_from_3, _fit_from_4, _fit_from_5)
+]

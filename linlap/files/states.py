@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from linlap.files import storage
-from linlap.files.state_migrations import MIGRATIONS, Record
+from linlap.files import migrations, storage
+from linlap.files.identity import differences
+from linlap.files.state_migrations import Record
 from linlap.runtime.processes import ProcessGroup
 
 # The wait between saves, in multiples of what a save takes, so that saving costs a fortieth.
@@ -19,7 +19,7 @@ _LONGEST_WAIT, _LEAST_WAIT_PER_SAVE = 240.0, 5
 
 
 class StateFile:
-    """`job` describes the fit that the file holds, and `saved` is its state, until it is taken.
+    """`job` describes the fit that the file holds, and `saved` is its state.
 
     With no path, or no file there yet, both are empty.
     """
@@ -27,8 +27,8 @@ class StateFile:
     def __init__(
         self, path: str | Path | None, kind: str, device: torch.device, group: ProcessGroup
     ) -> None:
-        self.path = None if path is None else Path(path).expanduser()
-        self._kind, self._version, self._leads = kind, len(MIGRATIONS[kind]) + 1, group.leads
+        self.path = None if path is None else storage.check_writable(path)
+        self._kind, self._leads = kind, group.leads
         self._next_save = 0.0
         self._failed = False
         self.job: Record = {}
@@ -38,37 +38,29 @@ class StateFile:
         if len(set(group.poll(self.path.exists()))) > 1:
             raise ValueError(f"Only some of the processes can see {path}. Put it on a shared disk.")
         if self.path.exists():
-            tensors, record, version = storage.read_with_version(self.path, kind, self._version)
-            tensors = {name: value.to(device) for name, value in tensors.items()}
-            self.job, self.saved = record["job"], storage.unpack(record["state"], tensors)
-            for migrate in MIGRATIONS[kind][version - 1 :]:
-                migrate(self.job, self.saved)
+            record = migrations.read(self.path, kind, device)
+            self.job, self.saved = record["job"], record["state"]
 
-    def take(self, describe: Callable[[], Record]) -> Record:
-        """Hand over the saved state, which only the fit that `describe` describes may have.
+    def check(self, describe: Callable[[], Record]) -> None:
+        """Refuse the state of any other fit than the one that `describe` describes.
 
         An entry that is a function is compared only with a file that has it, and is not kept.
         """
         job = {} if self.path is None else describe()
-        now = {key: job[key]() if callable(job.get(key)) else job.get(key) for key in self.job}
-        if changed := [key for key in self.job if self.job[key] != now[key]]:
+        if changed := differences(self.job, job):
             raise ValueError(
-                f"{self.path} holds the state of another fit, which differs in: "
-                f"{', '.join(changed)}. Repeat that fit's arguments, or give another path."
+                f"{self.path} holds the state of another fit, which differs in: {changed}. Repeat "
+                "that fit's arguments, with the model built as it was, or give another path."
             )
-        saved, self.saved = self.saved, {}
         self.job = {key: value for key, value in job.items() if not callable(value)}
-        return saved
 
     def save(self, describe: Callable[[], Record], last: bool = False) -> None:
         """Save, if it is time to. A full disk does not end the fit."""
         start = time.monotonic()
         if self.path is None or not self._leads or not (last or start >= self._next_save):
             return
-        tensors: dict[str, Tensor] = {}
-        record = {"job": self.job, "state": storage.pack(describe(), tensors)}
         try:
-            storage.write(self.path, self._kind, self._version, tensors, record)
+            migrations.write(self.path, self._kind, {"job": self.job, "state": describe()})
         except OSError as error:
             if not self._failed:
                 warnings.warn(f"The fit goes on without saving its state. {error}", stacklevel=1)

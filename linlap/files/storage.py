@@ -120,15 +120,8 @@ def write(
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
 
 
-def read(path: str | Path, kind: str, version: int) -> tuple[dict[str, Tensor], Any]:
-    """Read what `write` wrote, in format `version` or an older one."""
-    return read_with_version(path, kind, version)[:2]
-
-
-def read_with_version(
-    path: str | Path, kind: str, version: int
-) -> tuple[dict[str, Tensor], Any, int]:
-    """Return a file's tensors, its record, and its own format version."""
+def read(path: str | Path, kind: str, version: int) -> tuple[dict[str, Tensor], Any, int]:
+    """Return the tensors, the record and the format's version, which may be below `version`."""
     path = check_readable(path, kind, "the one that linlap saved", ("*.safetensors",))
     try:
         with safe_open(path, framework="pt") as file:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from linlap.arrays import as_tensor
-from linlap.gp.inputs import check_room
-from linlap.kernels.devices import on_working_device
+from linlap.runtime.devices import on_working_device
+from linlap.runtime.memory import check_room
 
 
 def class_targets(labels: Any, n_classes: int | None = None) -> Tensor:
@@ -24,13 +24,8 @@ def class_targets(labels: Any, n_classes: int | None = None) -> Tensor:
     n_classes = n_classes or int(labels.max()) + 1
     if labels.max() >= n_classes:
         raise ValueError(f"The labels go up to {int(labels.max())}, but n_classes is {n_classes}.")
-    what = f"Targets for {n_classes:,} classes"
-    check_room(
-        24 * len(labels) * n_classes,
-        labels.device,
-        what,
-        "Number the classes from 0, with no gaps.",
-    )
+    what, remedy = f"Targets for {n_classes:,} classes", "Number the classes from 0, with no gaps."
+    check_room(24 * len(labels) * n_classes, labels.device, what, remedy)
     return torch.nn.functional.one_hot(labels.long(), n_classes).double() - 0.1
 
 

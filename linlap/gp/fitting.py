@@ -11,15 +11,15 @@ from linlap.files import storage
 from linlap.files.states import StateFile
 from linlap.gp import inputs
 from linlap.gp.classification import are_classes
-from linlap.gp.conditioning import Settings, choose_method
+from linlap.gp.conditioning import Model, Settings, choose_method, condition
 from linlap.gp.hyperparameters import learn
-from linlap.gp.posterior import Model, Posterior
+from linlap.gp.posterior import Posterior
 from linlap.gp.prior import draw_prior
 from linlap.kernels.base import as_kernel
-from linlap.kernels.devices import working_device
-from linlap.runtime import processes
+from linlap.runtime.devices import working_device
+from linlap.solvers.budget import Budget
 from linlap.solvers.interface import Record
-from linlap.solvers.resources import Limits, Resources, check_solve
+from linlap.solvers.registry import check_solve
 
 
 def fit(
@@ -78,20 +78,19 @@ def fit(
     check_solve(solver, n_samples, tolerance)
     if prior_mean != "average" and not (isinstance(prior_mean, Real) and math.isfinite(prior_mean)):
         raise ValueError(f"prior_mean must be a number or 'average', not {prior_mean!r}.")
-    limits = Limits(max_passes, max_minutes, max_memory_gib, state, progress)
     settings = Settings(solver, tolerance, int(n_samples), int(seed))
     first = x[0] if isinstance(x, list | tuple) and x else x
     device = working_device(first.device if isinstance(first, torch.Tensor) else "cpu")
     columns = {"x_columns": inputs.names_of(x), "y_columns": inputs.names_of(y)}
     shared_noise = noise_std if isinstance(noise_std, Real | None) else "given"
-    job = (kernel, shared_noise, prior_mean, settings, limits.shared(), columns)
+    job = (kernel, shared_noise, prior_mean, settings, state is None, columns)
+    budget = Budget(device, max_passes, max_minutes, max_memory_gib, progress)
 
-    with processes.joining(lambda: job, device, distributed) as group, inputs.computing(device):
-        resources = Resources(limits, device, group)
+    with budget.shared(lambda: job, distributed) as group, inputs.computing(device):
         x, y = inputs.as_data(x, y)
         x, y, level = inputs.pooled(x, y, inputs.as_noise(noise_std, x), group)
         table = y.reshape(len(y), -1)
-        choose_method(settings, x, table.shape[1], True, resources)  # to refuse before learning
+        choose_method(settings, x, table.shape[1], True, budget)  # to refuse before learning
         kernel = inputs.checked_kernel(as_kernel(kernel), x, group)
 
         def describe() -> Record:
@@ -106,7 +105,7 @@ def fit(
             }
 
         file = StateFile(state, "gaussian process state", device, group)
-        saved = file.take(describe)
+        file.check(describe)
         shares = inputs.precision_shares(level, table)
         mean = shares @ table if prior_mean == "average" else table[0] * 0 + float(prior_mean)
         # Classes are compared with each other, so they have one unit.
@@ -114,6 +113,7 @@ def fit(
         learnt = learn(kernel, x, table - mean, level, settings.seed, progress, group, apart)
         prior = draw_prior(learnt.kernel, x, settings.n_samples, settings.seed)
         model = Model(prior, mean, learnt.noise_std, x, y, learnt.units, learnt.scales, **columns)
-        posterior, outcome = model.solve(settings, resources, saved, file)
-    outcome.warn()
+        solution, found = condition(model, settings, budget, file.saved, file)
+        posterior = Posterior(model, settings, solution, found.factor)
+    found.outcome.warn()
     return posterior

@@ -11,16 +11,14 @@ from torch import Tensor
 
 from linlap.arrays import Columns, as_tensor, columns_of, is_frame, is_table
 from linlap.kernels.base import Kernel, in_any_precision
-from linlap.kernels.devices import on_working_device
 from linlap.likelihoods import Gaussian
-from linlap.network.modes import unrounded
 from linlap.runtime import seeding
-from linlap.runtime.memory import available_memory
+from linlap.runtime.devices import on_working_device
+from linlap.runtime.precision import unrounded
 from linlap.runtime.processes import ALONE, ProcessGroup
 
 _CHECKED = 24  # points: enough to show up an invalid kernel, and cheap for a costly one
 _SLACK = 1e-3  # of the largest entry, for a kernel that rounds in low precision
-_SMALL_BYTES = 2**26  # less is not worth the time that asking for the free memory takes
 
 
 @contextmanager
@@ -28,15 +26,6 @@ def computing(device: torch.device) -> Iterator[None]:
     """Undo the caller's inference mode and autocast, and record no gradients."""
     with torch.inference_mode(False), torch.no_grad(), unrounded(device):
         yield
-
-
-def check_room(needed: float, device: torch.device, what: str, remedy: str) -> None:
-    """Refuse a result of so many bytes if it cannot fit."""
-    if needed > _SMALL_BYTES and needed > (free := available_memory(device)):
-        raise MemoryError(
-            f"{what} would take about {needed / 2**30:,.2f} GiB, and {free / 2**30:.2f} GiB is "
-            f"free. {remedy}"
-        )
 
 
 def _in_order(table: Any, columns: Columns) -> Tensor:

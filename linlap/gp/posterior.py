@@ -1,7 +1,7 @@
 """The posterior of a Gaussian process: predictions, updates and its file."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,64 +12,27 @@ from linlap.acquisition import acquire
 from linlap.arrays import Columns, is_table
 from linlap.data.pools import read_pool
 from linlap.files import migrations
-from linlap.files.states import StateFile
 from linlap.gp import evidence, inputs
-from linlap.gp.conditioning import Representers, Settings, condition
+from linlap.gp.conditioning import Model, Representers, Settings, condition
 from linlap.gp.matrix import cross, sparse_cross
 from linlap.gp.prior import PriorFunctions
 from linlap.gp.variance import DenseVariance, SubspaceVariance, Variance
 from linlap.kernels import Kernel, names
 from linlap.kernels.base import as_kernel
-from linlap.kernels.devices import working_device
 from linlap.kernels.tiling import tiled
 from linlap.likelihoods import Gaussian
 from linlap.metrics import Score
-from linlap.network.modes import unrounded
 from linlap.prediction import Prediction
-from linlap.runtime import processes, seeding, transforms
-from linlap.solvers.interface import Record
+from linlap.runtime import seeding, transforms
+from linlap.runtime.devices import working_device
+from linlap.runtime.memory import check_room
+from linlap.runtime.precision import unrounded
+from linlap.solvers.budget import Budget
+from linlap.solvers.interface import Solver
 from linlap.solvers.preconditioning import noisy_factor
-from linlap.solvers.resources import Limits, Resources
-from linlap.solvers.solve import Outcome
+from linlap.solvers.registry import SOLVERS
 
 _PREDICTION_COPIES = 4  # of the samples, while `predict` joins, scales and orders them
-
-
-@dataclass(frozen=True)
-class Model:
-    """The prior and the data. `y` has the user's shape, and `mean` one entry for each output."""
-
-    prior: PriorFunctions
-    mean: Tensor
-    noise_std: Tensor | float  # one level, or each point's
-    x: Tensor
-    y: Tensor
-    units: Tensor | None = None  # each output's noise, in multiples of `noise_std`
-    scales: Tensor | None = None  # each output's prior deviation, in multiples of the kernel's
-    x_columns: Columns = None
-    y_columns: Columns = None
-
-    @property
-    def typical_unit(self) -> float:
-        return 1.0 if self.units is None else float(self.units.square().mean().sqrt())
-
-    def solve(
-        self, settings: Settings, resources: Resources, saved: Record, file: StateFile | None = None
-    ) -> tuple["Posterior", Outcome]:
-        """Solve, from any "weights" in `saved`."""
-        residuals = self.y.reshape(len(self.x), -1) - self.mean
-        solution, factor = condition(
-            self.prior,
-            self.x,
-            residuals,
-            self.noise_std,
-            settings,
-            resources,
-            saved,
-            self.units,
-            file,
-        )
-        return Posterior(self, settings, solution, factor), solution.outcome
 
 
 class Posterior:
@@ -84,6 +47,7 @@ class Posterior:
         sizes = (settings.n_samples, settings.n_samples + len(model.mean))
         self._draws, self._means, self._probes = solution.weights.tensor_split(sizes)
         self._variance: Variance | None = None
+        self._is_factorised = SOLVERS.get(solution.solver, Solver).FACTORISES  # for exact variances
         if factor is not None:
             self._variance = DenseVariance(model.prior.kernel, self._x, factor)
 
@@ -158,7 +122,7 @@ class Posterior:
             return Prediction.transformed(self.predict, x)
         x = self._points(x)
         numbers = len(x) * self.n_samples * len(self._means)
-        inputs.check_room(
+        check_room(
             _PREDICTION_COPIES * self._x.itemsize * numbers,
             self._x.device,
             f"{self.n_samples:,} samples at {len(x):,} points",
@@ -220,17 +184,10 @@ class Posterior:
         >>> print(posterior.log_evidence())
         -1.4189 +- 0.0000
         """
-        model = self._model
-        with inputs.computing(model.x.device):
+        budget = Budget(self._x.device, max_passes, max_minutes, progress=progress)
+        with inputs.computing(budget.device):
             value, found = evidence.log_evidence(
-                self.kernel,
-                self._x,
-                (model.y.reshape(len(model.x), -1) - model.mean).T,
-                self._means,
-                self.output_scales,
-                self._solution,
-                self._settings,
-                Resources(Limits(max_passes, max_minutes, progress=progress), model.x.device),
+                self._model, self._settings, self._solution, self._means, self.output_scales, budget
             )
         found.warn()
         return value
@@ -244,7 +201,7 @@ class Posterior:
         weights = self._solution.weights[: count + len(self._means)]
         values = sparse_cross(self.kernel, weights, self._x, x)
         deviations, known = values[:count] + prior(x), None
-        if prior.approximate or self._solution.dense:
+        if prior.approximate or self._is_factorised:
             variance = self._variance_function()(x).clamp(min=1e-30)
             known = (variance.to(scales)[:, None] * scales.square()).reshape(shape)
             if prior.approximate:
@@ -263,7 +220,7 @@ class Posterior:
         if self._variance is None:
             kernel, x, noise = self.kernel, self._x, self._solution.noise
             with torch.inference_mode(False), torch.no_grad():
-                if self._solution.dense:
+                if self._is_factorised:
                     factor = noisy_factor(tiled(kernel, x, x), noise)
                     self._variance = DenseVariance(kernel, x, factor)
                 else:
@@ -299,13 +256,9 @@ class Posterior:
         >>> round(float(posterior.update([9.0], [4.0], noise_std=1.0).mean([9.0])), 2)
         2.0
         """
-        limits, old = Limits(max_passes, max_minutes, progress=progress), self._model
-        job = ("update", self._settings, self._means[:, :8].tolist(), limits.shared())
-        with (
-            processes.joining(lambda: job, old.x.device, distributed) as group,
-            inputs.computing(old.x.device),
-        ):
-            resources = Resources(limits, old.x.device, group)
+        old, budget = self._model, Budget(self._x.device, max_passes, max_minutes, None, progress)
+        job = ("update", self._settings, self._means[:, :8].tolist())
+        with budget.shared(lambda: job, distributed) as group, inputs.computing(budget.device):
             x, y = inputs.as_data(x, y, old.x, old.x_columns, old.y_columns)
             x, y, level = inputs.pooled(x, y, inputs.as_noise(noise_std, x), group)
             if y[0].numel() != len(old.mean):
@@ -324,10 +277,10 @@ class Posterior:
                     torch.as_tensor(v, dtype=y.dtype, device=y.device).expand(n) for v, n in levels
                 ]
                 model = replace(model, noise_std=torch.cat(parts))
-            updated, outcome = model.solve(
-                self._settings, resources, {"weights": self._solution.weights}
-            )
-        outcome.warn()
+            start = {"weights": self._solution.weights}
+            solution, found = condition(model, self._settings, budget, start)
+            updated = Posterior(model, self._settings, solution, found.factor)
+        found.outcome.warn()
         vars(self).update(vars(updated), notes=self.notes)
         return self
 
@@ -339,8 +292,9 @@ class Posterior:
             "model": vars(model) | {"prior": model.prior.numbers},
             "settings": asdict(self._settings),
             "solution": vars(self._solution),
+            "notes": self.notes,
         }
-        migrations.write(path, "gaussian process", record, self.notes)
+        migrations.write(path, "gaussian process", record)
 
 
 def sample_values(posterior: Posterior, x: Tensor, which: slice) -> Tensor:

@@ -15,6 +15,7 @@ from linlap.gp.posterior import Posterior, sample_values, with_columns
 from linlap.kernels import Matern52
 from linlap.kernels.base import as_kernel
 from linlap.runtime import seeding
+from linlap.runtime.memory import check_room
 
 _CANDIDATES = 2048  # half anywhere in the box, and half near the best points so far
 _PROMISING = 64  # best points, so that each has some candidates around it
@@ -95,7 +96,7 @@ class Thompson:
         if not isinstance(count, Integral) or count < 1:
             raise ValueError(f"count must be a whole number, at least 1; got {count!r}.")
         needed = _RANDOM_BYTES * int(count) * len(self._box)
-        inputs.check_room(needed, self._box.device, f"{count:,} points", "Ask for fewer.")
+        check_room(needed, self._box.device, f"{count:,} points", "Ask for fewer.")
         self._asked += 1
         generator = seeding.generator(self._seed, "ask", self._asked)
         if len(self.y) < len(self._box) + 2 or self.y.min() == self.y.max():

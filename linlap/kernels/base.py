@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from linlap.arrays import as_tensor
-from linlap.kernels.devices import working_device
 from linlap.kernels.tiling import tile_side, tiled
 from linlap.likelihoods.targets import as_numbers
+from linlap.runtime.devices import working_device
 
 Draws = Any  # nested lists of tensors
 _SQUARE = 64  # points whose matrix is built for its diagonal: few calls, and little waste

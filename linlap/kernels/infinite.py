@@ -12,8 +12,8 @@ from torch import Tensor
 
 from linlap.kernels.activations import Activation, moments
 from linlap.kernels.base import Broadcasting, OutOfRange
-from linlap.kernels.devices import on_working_device
 from linlap.kernels.signal_propagation import check_variances, critical_weight_variance
+from linlap.runtime.devices import on_working_device
 
 _INTERVALS = 4096  # of a table, at which a cubic spline is exact to about float64's rounding
 _TINY = 1e-200  # the variance of a zero input without biases

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from linlap.files.identity import differences, rounded
 from linlap.kernels.base import (
     Constant,
     Kernel,
@@ -48,8 +49,8 @@ def rebuild(record: dict[str, Any], given: Kernel | None, x: torch.Tensor) -> Ke
             "This posterior's kernel holds your own code, which a file cannot keep. Give it "
             "again as it was given to the fit: gp.load(path, kernel)."
         )
-    saved = record["values"]
-    if (_values(given, x) - saved).norm() > _SAME * saved.norm():
+    then, now = ({"values": rounded(v, _SAME)} for v in (record["values"], _values(given, x)))
+    if differences(then, now):
         raise ValueError(
             "This kernel's values differ from those of the one that the posterior was fitted "
             "with. Give the same kernel, or fit again."

@@ -59,9 +59,11 @@ def evaluate(
         raise ValueError(f"views must be a function, 'auto' or None, not {views!r}.")
     glm = predictive_of(posterior)
     scorer = Scorer(glm.calibration.plain_temperature if glm.calibration else None)
-    with (
-        glm.joining(distributed, "evaluate", views is None, callable(views)) as group,
-        glm.held_out(data, group, progress, graphs.TEST) as (batches, n_examples),
+    call = "evaluate", views is None, callable(views)
+    with glm.held_out(data, graphs.TEST, progress, distributed, call) as (
+        batches,
+        n_examples,
+        group,
     ):
         # Spread over the whole set, which may be sorted by class.
         wanted = min(_ANCHORS, max(20, n_examples // 5))

@@ -1,38 +1,35 @@
 """`linlap.fit`."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from linlap.autodiff.gradcheck import warn_of_false_derivatives
+from linlap.data.weights import read_weights
 from linlap.files.states import StateFile
-from linlap.laplace.ggn import cost
-from linlap.laplace.inference import posing, preparation
-from linlap.laplace.inference.posing import Provenance
-from linlap.laplace.model import diagonal
+from linlap.laplace.inference.job import Job
+from linlap.laplace.inference.mackay import MacKay
+from linlap.laplace.inference.preparation import Setup, offsets, open_training_set, prepare
+from linlap.laplace.inference.record import FitRecord
+from linlap.laplace.inference.resuming import resumed_tuner, solve_and_keep
 from linlap.laplace.model.distributed import open_shared
-from linlap.laplace.model.prior import Hyperparameters, Precision, check_precision
+from linlap.laplace.model.prior import Hyperparameters, Precision
 from linlap.laplace.model.training_set import TrainingSet
-from linlap.laplace.planning.announcement import Announcer
-from linlap.laplace.planning.estimation import Job
+from linlap.laplace.planning.announcement import announce, announce_early
 from linlap.laplace.posterior import Posterior
 from linlap.laplace.predictive.fitted_rule import FittedRule, baseline_of, choose
 from linlap.laplace.predictive.glm import GLMPredictive
-from linlap.laplace.serialisation import FitRecord
-from linlap.likelihoods import Gaussian, Likelihood, names
-from linlap.network import signature
-from linlap.network.modes import isolated
+from linlap.likelihoods import Likelihood, names
 from linlap.network.network import Network, Output
 from linlap.rule import Rule
-from linlap.runtime import processes
-from linlap.solvers.interface import Record
-from linlap.solvers.resources import Limits, Resources, check_choice, check_solve
-from linlap.solvers.solve import Options, Run, solve
+from linlap.runtime.precision import isolated
+from linlap.solvers.budget import Budget
+from linlap.solvers.registry import check_choice
+from linlap.solvers.solve import Solution
 
 _LEAST_DIMENSION = 0.05  # a gamma below this is a posterior that has shrunk to a point
 _LEAST_NOISE_SHARE = 0.25  # of the network's own squared error, for intervals that still cover
@@ -122,175 +119,62 @@ def fit(
     (True, torch.Size([50, 1]))
     """
     likelihood = names.resolve(likelihood, noise_std)
-    check_choice("prior", prior, ("g", "isotropic"))
     check_choice("predictive", predictive, ("auto", "laplace"))
-    check_solve(solver, n_samples, tolerance)
-    limits = Limits(max_passes, max_minutes, max_memory_gib, state, progress)
     network = Network(model, likelihood.paired, output)
-    options: list[object] = [
-        likelihood,
-        weights,
-        callable(output) or output,
-        prior,
-        prior_precision,
-        predictive,
-        n_samples,
-        seed,
-    ]
-    options += [solver, tolerance, mixed_precision, sample_weight is None, *limits.shared()]
+    budget = Budget(network.device, max_passes, max_minutes, max_memory_gib, progress)
+    options = n_samples, solver, tolerance, mixed_precision, int(seed), prior, prior_precision
+    job = Job(network, likelihood, budget, weights, *options)
+    others = callable(output) or output, predictive, sample_weight is None, state is None
+    call = network.fingerprint, likelihood, weights, options, others
 
-    with (
-        processes.joining(
-            lambda: (network.fingerprint, options), network.device, distributed
-        ) as group,
-        isolated(network.device),
-    ):
-        resources = Resources(limits, network.device, group)
+    with budget.shared(lambda: call, distributed) as group, isolated(network.device):
         file = StateFile(state, "fit state", network.device, group)
-        if file.saved.get("shares noise") and isinstance(likelihood, Gaussian):
-            likelihood = replace(likelihood, shared_noise=True)
-        # A resumed fit keeps the choices that followed from the memory that was free.
-        data = preparation.open_training_set(
-            network,
-            open_shared(data, network.module, group),
-            likelihood,
-            weights,
-            sample_weight=sample_weight,
-            group=group,
-            memory=resources.memory_limit,
-            batch_size=file.job.get("batch size"),
-            progress=progress,
-            model=model,
-            finds_channels="channel_axis" in file.job.get("likelihood", "channel_axis"),
-        )
-        check_precision(prior_precision, network)
-        asked = (
-            file.job.get("solver", solver) if solver == "auto" else solver,
-            tolerance or file.job.get("tolerance"),
-        )
-        most_rows = file.saved.get("block rows", math.inf)
-        choose_method = partial(cost.choose, data, *asked, n_samples, resources, most_rows)
-        job = Job(prior, prior_precision, n_samples, *asked, mixed_precision)
-        announcer = Announcer(
-            data, job, resources, partial(Network, model, likelihood.paired, output)
-        )
-        # Choosing also refuses what cannot fit, before all of it is read.
-        announcer.before_survey(choose_method(), resumed=bool(file.saved))
-        preparation.check_derivatives(data)
-        asked_for = {"likelihood": repr(data.likelihood), "prior": repr((prior, prior_precision))}
-        set_up, method = preparation.set_up(data, file.saved), choose_method()
-        announcer.describe(method)
-        how = Provenance(
-            method.name,
-            method.tolerance,
-            int(seed),
-            data.n_examples,
-            data.fingerprint(),
-            automatic=solver == "auto" and tolerance is None,
-            mixed_precision=bool(mixed_precision),
-            zeros=data.fingerprint("zeros"),
-            noise_by_example=data.noise_by_example,
-        )
-        named = asked_for | {"n_samples": int(n_samples)}
-        saved = file.take(partial(_describe, data, how, named, file.job.get("model")))
-        outputs = _same_outputs(data, saved.get("outputs"), state)
-        find_diagonal = partial(_diagonal, data, prior, how.seed, saved)
-        hyper = Hyperparameters(data, prior, prior_precision, find_diagonal)
-        if hyper.tune_precision and not (data.solves_mode or network.is_adapter):
-            warnings.warn(
-                f"The data has {data.n_outputs:,} logits, too many to solve for the linear model's "
-                "mode. The trained weights stand in for it, which can make the variances several "
-                "times too large. Tune on fewer sequences, and give that prior_precision.",
-                stacklevel=2,
-            )
-        if saved:
-            hyper.restore(saved["hyper"])
-            resources.budget.carry_over(*saved["spent"])
-        # Half of what is left, since other programs may want memory too.
-        spare = max(0.0, resources.allowed_bytes() - method.memory) / 2 / group.size
-        problem, tuner = posing.tuned(data, hyper, method, how, resources.budget, spare)
-        if saved:
-            tuner.restore(saved["tuner"])
-        set_up |= {"diagonal": hyper.diagonal, "block rows": method.size.block_rows}
-        set_up |= {"outputs": outputs, "shares noise": saved.get("shares noise")}
+        job = replace(job, settled=file.job | file.saved)
+        source = open_shared(data, network.module, group)
+        opened = open_training_set(job, source, read_weights(sample_weight, source.n_rows), model)
+        is_announced = announce_early(job, opened)
+        # The dearest check, which takes dozens of forward passes and only ever warns.
+        warn_of_false_derivatives(opened.own_jacobian, network.example)
+        setup = prepare(job, opened)
+        if not is_announced:
+            announce(job, opened, setup.method)
+        tuner = resumed_tuner(setup, file)
+        _warn_of_a_missing_mode(setup.data, tuner.hyper)
+        found = solve_and_keep(setup, tuner, file)
+        found.outcome.warn()
+        return _posterior(setup, tuner, found, predictive)
 
-        def record(run: Run) -> Record:
-            tuning = {"hyper": hyper.record(), "tuner": tuner.record()}
-            return set_up | tuning | {"solve": run.record(), "spent": resources.budget.totals()}
 
-        found = solve(
-            problem,
-            Options(
-                method, resources.budget, lambda run, last: file.save(partial(record, run), last)
-            ),
-            saved.pop("solve", None),
-        )
-        samples, outcome = posing.offsets(found.answers[:n_samples], tuner.operator), found.outcome
-        outcome.warn()
-        history = [*tuner.history, tuner.summary(found)]
-        fitted, seen = FittedRule(baseline=baseline_of(data, Rule())), data.seen()
-        if hyper.tune_precision and predictive == "auto":
-            mode = None if data.likelihood.is_large else found.mode
-            mode = None if mode is None else posing.offsets(mode, tuner.operator)
-            fitted = choose(data, samples, mode, history[-1].effective_dimension, how.seed)
-
-    converged = outcome.shortfall is None
+def _posterior(setup: Setup, tuner: MacKay, found: Solution, predictive: str) -> Posterior:
+    """Choose the predictive rule, and put the posterior together."""
+    data, hyper, (answers, mode) = setup.data, tuner.hyper, offsets(found)
+    samples = answers[: setup.job.n_samples]
+    history, converged = [*tuner.history, tuner.summary(found)], found.outcome.shortfall is None
+    gamma, fitted = history[-1].effective_dimension, FittedRule(baseline=baseline_of(data, Rule()))
+    if hyper.tune_precision and predictive == "auto":
+        mode = None if data.likelihood.is_large else mode
+        fitted = choose(data, samples, mode, gamma, setup.job.seed)
     if converged:
-        _warn_of_degenerate_evidence(hyper, history[-1].effective_dimension, fitted.consults)
-    likelihood = data.likelihood.with_noise(hyper.noise_std())
+        _warn_of_degenerate_evidence(hyper, gamma, fitted.consults)
+    likelihood, vectors = data.likelihood.with_noise(hyper.noise_std()), fitted.vectors(samples)
+    source, temperature = data.source, fitted.temperature
     glm = GLMPredictive(
-        network,
-        likelihood,
-        fitted.vectors(samples),
-        fitted,
-        data.source.layout,
-        temperature=fitted.temperature,
+        setup.job.network, likelihood, vectors, fitted, source.layout, None, temperature
     )
-    how = replace(how, ways=data.jacobian.ways())
-    weighted = data.source.row_weights
-    return Posterior(glm, FitRecord(hyper.scale(), history, converged, how, weighted, seen=seen))
+    how, weighted = setup.provenance(), source.row_weights
+    return Posterior(
+        glm, FitRecord(hyper.scale(), history, converged, how, weighted, seen=data.seen())
+    )
 
 
-def _describe(data: TrainingSet, how: Provenance, asked_for: Record, model: str | None) -> Record:
-    """Return what must be the same for a fit to go on from a state file, which names `model`."""
-    network = data.jacobian.network
-    job = {
-        "model": model if model == network.fingerprint else network.identity(),
-        "data": data.fingerprint(ordered=True),
-        "data's bytes": data.digest,
-        "labels": how.zeros,
-        "batch size": data.batch_size,
-        "weights": list(network.weights),
-        **asked_for,
-        **{key: getattr(how, key) for key in ("solver", "tolerance", "seed", "n_examples")},
-    }
-    if data.has_operator:  # known by what it makes of the outputs
-        batch = next(data.read([0]))
-        job["operator"] = f"{float(batch.curvature.transpose(batch.outputs[None]).norm()):.3e}"
-        job["operator's residual"] = lambda: f"{float(data.totals.squared_residual):.4e}"
-    return job
-
-
-def _same_outputs(data: TrainingSet, then: Record | None, path: str | Path | None) -> Record:
-    """Return some outputs for a state to keep, and refuse a state that has others."""
-    batch, network = next(data.read([0])), data.jacobian.network
-    # As the likelihood sees them, where no mask or offset hides the rest.
-    seen = batch.curvature.transpose(batch.outputs[None])[0]
-    values = signature.sample(seen - seen.mean(0) if len(seen) > 1 else seen)
-    if then and not signature.agrees(values, then["values"], network, then["cpu"]):
-        raise ValueError(
-            f"{path} holds the state of a fit of these weights in another function: the outputs "
-            "differ. Build the model as it was, or give another path."
+def _warn_of_a_missing_mode(data: TrainingSet, hyper: Hyperparameters) -> None:
+    if hyper.tune_precision and not (data.solves_mode or data.jacobian.network.is_adapter):
+        warnings.warn(
+            f"The data has {data.n_outputs:,} logits, too many to solve for the linear model's "
+            "mode. The trained weights stand in for it, which can make the variances several "
+            "times too large. Tune on fewer sequences, and give that prior_precision.",
+            stacklevel=3,
         )
-    return {"values": values, "cpu": network.device.type == "cpu"}
-
-
-def _diagonal(data: TrainingSet, prior: str, seed: int, saved: Record, noise: Tensor) -> Tensor:
-    if not saved:
-        return diagonal.estimate(data, noise, seed, rough=prior != "g")
-    if saved["diagonal"] is None:
-        return diagonal.by_probes(data, noise, seed, rough=prior != "g")
-    return saved["diagonal"]
 
 
 def _warn_of_degenerate_evidence(
@@ -301,7 +185,7 @@ def _warn_of_degenerate_evidence(
             "The evidence found no signal for the uncertain weights to explain, and shrank the "
             "posterior to a point. Check that the targets belong to the inputs, select the weights "
             "that were trained on them, or give prior_precision.",
-            stacklevel=3,
+            stacklevel=4,
         )
     if hyper.noise_share() < _LEAST_NOISE_SHARE:
         effect = "mostly show that error" if blends else "will be too narrow"
@@ -309,5 +193,5 @@ def _warn_of_degenerate_evidence(
             "The tuned noise is less than half the network's own error on its training data, so "
             f"intervals around its predictions {effect}. Train the network further, give "
             "noise_std, or call calibrate.",
-            stacklevel=3,
+            stacklevel=4,
         )

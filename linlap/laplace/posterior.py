@@ -18,8 +18,11 @@ from linlap.acquisition import acquire
 from linlap.data.pools import is_batched, read_pool
 from linlap.data.sources import reads_by_index
 from linlap.laplace import serialisation
-from linlap.laplace.inference import leave_one_out, log_evidence
-from linlap.laplace.inference.mackay import Round
+from linlap.laplace.inference import leave_one_out
+from linlap.laplace.inference.job import Job
+from linlap.laplace.inference.linear_model import log_evidence
+from linlap.laplace.inference.preparation import offsets
+from linlap.laplace.inference.record import FitRecord, Round
 from linlap.laplace.inference.updating import Continuation
 from linlap.laplace.predictive.compression import compress
 from linlap.laplace.predictive.fitted_rule import baseline_of, choose
@@ -30,17 +33,17 @@ from linlap.likelihoods import Likelihood
 from linlap.likelihoods.operators import Operator
 from linlap.metrics import Score
 from linlap.network.inputs import Inputs, joined
-from linlap.network.modes import isolated
 from linlap.network.network import Output
 from linlap.prediction import Prediction
 from linlap.rule import Rule
-from linlap.solvers.resources import Limits, Resources, check_solve
+from linlap.runtime.precision import isolated
+from linlap.solvers.budget import Budget
 
 
 class Posterior:
     """Samples of a linearised network's weights. `linlap.fit` and `linlap.load` make one."""
 
-    def __init__(self, glm: GLMPredictive, fit: serialisation.FitRecord) -> None:
+    def __init__(self, glm: GLMPredictive, fit: FitRecord) -> None:
         self.temperature, self.spread = glm.temperature, glm.spread
         self.notes: dict[str, Any] = {}  # the user's own JSON, saved with the posterior
         self._glm, self._fit = glm, fit
@@ -211,17 +214,17 @@ class Posterior:
         >>> posterior.add_samples(data, 16, progress=False).n_samples
         80
         """
-        check_solve("auto", n_samples)
-        limits = Limits(max_passes, max_minutes, progress=progress)
+        limits = max_passes, max_minutes, None, progress
         with self._continuing(limits, distributed, "add_samples", n_samples) as further:
-            samples, outcome = further.more_samples(data, n_samples)
-        outcome.warn()
+            found = further.more_samples(data, n_samples)
+            samples = offsets(found)[0]
+        found.outcome.warn()
         old = self._glm
         vectors = old.fitted.vectors(torch.cat([old.samples, samples]))
         # The conformal scores were those of other predictions.
         tuned = old.calibration and replace(old.calibration, scores=None)
         self._glm = replace(old, vectors=vectors, calibration=tuned)
-        self._fit = replace(self._fit, converged=self.converged and outcome.shortfall is None)
+        self._fit = replace(self._fit, converged=self.converged and found.outcome.shortfall is None)
         return self
 
     def update(
@@ -247,25 +250,20 @@ class Posterior:
         >>> round(float(posterior.predict(torch.tensor([[5.0]])).centre))
         5
         """
-        limits, old = Limits(max_passes, max_minutes, progress=progress), self._glm.fitted
+        limits, old = (max_passes, max_minutes, None, progress), self._glm.fitted
         with self._continuing(limits, distributed, "update") as further:
-            new = further.more_data(new_data, seen, sample_weight, old, self.history[-1])
-            fitted = replace(old, mode=new.mode, baseline=baseline_of(new.data, Rule()))
+            setup, found, fit = further.more_data(new_data, seen, sample_weight, old.shift)
+            answers, mode = offsets(found)
+            samples, gamma = answers[: self.n_samples], fit.history[-1].effective_dimension
+            fitted = replace(old, mode=mode, baseline=baseline_of(setup.data, Rule()))
             if old.rule != Rule():
-                gamma = new.summary.effective_dimension
-                fitted = choose(new.data, new.samples, new.mode, gamma, new.provenance.seed)
-        new.outcome.warn()
-        fitted = replace(fitted, shift=new.shift)
-        vectors = fitted.vectors(new.samples)
-        self.temperature, self.spread = fitted.temperature, 1.0
-        self._glm = replace(self._glm, vectors=vectors, fitted=fitted, calibration=None)
-        self._fit = replace(
-            self._fit,
-            history=[*self.history, new.summary],
-            converged=self.converged and new.outcome.shortfall is None,
-            provenance=new.provenance,
-            row_weights=new.data.source.row_weights,
-            seen=new.data.seen(),
+                fitted = choose(setup.data, samples, mode, gamma, setup.job.seed)
+        found.outcome.warn()
+        if not self.likelihood.classifies:
+            fitted = replace(fitted, shift=answers[self.n_samples].clone())
+        self.temperature, self.spread, self._fit = fitted.temperature, 1.0, fit
+        self._glm = replace(
+            self._glm, vectors=fitted.vectors(samples), fitted=fitted, calibration=None
         )
         return self
 
@@ -295,8 +293,8 @@ class Posterior:
         >>> posterior.leave_one_out((x, y), progress=False).log_prob(y).argmin()
         tensor(7)
         """
-        with self._continuing(Limits(progress=progress), False, "leave_one_out") as further:
-            model = further.linear_model(training_data, self._glm.fitted.mode)
+        with self._continuing((None, None, None, progress), False, "leave_one_out") as further:
+            model = further.linear_model(training_data)
             found, doubts = leave_one_out.leave_one_out(model, self.converged)
         if model.outcome is not None:
             model.outcome.warn()
@@ -341,10 +339,10 @@ class Posterior:
         >>> fits[0].log_evidence(data) > fits[1].log_evidence(data)
         True
         """
-        limits = Limits(max_passes, max_minutes, progress=progress)
+        limits = max_passes, max_minutes, None, progress
         with self._continuing(limits, False, "log_evidence") as further:
-            model = further.linear_model(training_data, self._glm.fitted.mode)
-            value, found = log_evidence.log_evidence(model, further.resources.budget)
+            model = further.linear_model(training_data)
+            value, found = log_evidence(model, further.job.budget)
         if model.outcome is not None:
             model.outcome.warn()
         found.warn()
@@ -352,22 +350,15 @@ class Posterior:
 
     @contextmanager
     def _continuing(
-        self, limits: Limits, distributed: bool | None, *job: Any
+        self, limits: tuple[Any, ...], distributed: bool | None, *call: Any
     ) -> Iterator[Continuation]:
-        glm, fit, device = predictive_of(self), self._fit, self._glm.network.device
-        prior_std = self._prior_std(job[0])
-        with glm.joining(distributed, *job, limits.shared()) as group, isolated(device):
-            yield Continuation(
-                glm.network,
-                glm.likelihood,
-                prior_std,
-                glm.samples,
-                glm.fitted.learnt,
-                fit.row_weights,
-                glm.columns,
-                fit.provenance,
-                Resources(limits, device, group),
-            )
+        glm, how, prior_std = predictive_of(self), self._fit.provenance, self._prior_std(call[0])
+        network, budget = glm.network, Budget(glm.network.device, *limits)
+        options = self.n_samples, how.solver, how.tolerance, how.mixed_precision, how.seed
+        job = Job(network, glm.likelihood, budget, list(network.weights), *options)
+        vectors = prior_std, glm.samples, glm.fitted.mode, glm.fitted.learnt
+        with budget.shared(lambda: (glm.identity(), call), distributed), isolated(network.device):
+            yield Continuation(job, self._fit, glm.columns, *vectors)
 
     def calibrate(
         self,

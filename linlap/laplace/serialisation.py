@@ -1,19 +1,18 @@
 """A posterior's file: its sampled network, the record of its fit, and the user's notes."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from linlap.arrays import Layout
 from linlap.calibration.softening import Baseline
 from linlap.calibration.tuning import Calibration
 from linlap.data.fingerprints import Seen
 from linlap.files import migrations
-from linlap.laplace.inference.mackay import Round, read_round
-from linlap.laplace.inference.posing import Provenance
+from linlap.laplace.inference.record import FitRecord, Provenance, Round
 from linlap.laplace.predictive.fitted_rule import FittedRule
 from linlap.laplace.predictive.glm import GLMPredictive
 from linlap.laplace.predictive.surrogate import Compression
@@ -24,19 +23,6 @@ from linlap.network.features import FeatureLayer
 from linlap.network.inputs import map_tensors
 from linlap.network.network import Network, Output
 from linlap.rule import Rule
-
-
-@dataclass(frozen=True, eq=False)
-class FitRecord:
-    """What a posterior reports of its fit, and what further solves go on from."""
-
-    prior_std: Tensor | None  # which a compressed posterior does without
-    history: list[Round]
-    converged: bool
-    provenance: Provenance
-    row_weights: Tensor | None  # of the training data
-    build: dict[str, bool] = field(default_factory=dict)  # options of the commands' `load_network`
-    seen: Seen | None = None  # where the fit's release kept it
 
 
 def write(path: str | Path, glm: GLMPredictive, fit: FitRecord, notes: dict[str, Any]) -> None:
@@ -64,11 +50,12 @@ def write(path: str | Path, glm: GLMPredictive, fit: FitRecord, notes: dict[str,
         "row weights": fit.row_weights,
         "build": fit.build,
         "seen": fit.seen and vars(fit.seen),
+        "notes": notes,
     }
     named = {"samples": glm.samples}
     if fit.prior_std is not None:
         named["prior_std"] = fit.prior_std
-    migrations.write(path, "posterior", record, notes, named)
+    migrations.write(path, "posterior", record, named)
 
 
 @torch.inference_mode(False)
@@ -110,7 +97,7 @@ def read(
         compression and Compression(**compression),
         layer and FeatureLayer(**layer),
     )
-    history, how = list(map(read_round, record["history"])), Provenance(**record["provenance"])
+    history, how = [Round(**x) for x in record["history"]], Provenance(**record["provenance"])
     seen = record["seen"] and Seen(**record["seen"])
     fit = FitRecord(
         prior_std, history, record["converged"], how, record["row weights"], record["build"], seen

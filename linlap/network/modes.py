@@ -1,7 +1,6 @@
 """The settings under which derivatives are available and right. Each holds in one thread only."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from linlap.network import affine, torch_private, unfused
 from linlap.network.checkpointing import WithoutCheckpoints
 from linlap.network.randomness import DRAWS, PrivateRandomness
-from linlap.runtime.precision import full_precision
 
 Layers = Callable[[affine.Affine, Tensor, Tensor, Tensor | None], Tensor]
 Resolve = Callable[[nn.Parameter, bool], Tensor]
@@ -25,24 +23,6 @@ _READINGS = {
     *("__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy"),
     *("nonzero", "argwhere", "where", "unique", "masked_select", "equal", "allclose"),
 }
-
-
-@contextmanager
-def isolated(device: torch.device) -> Iterator[None]:
-    """Undo the caller's inference mode, no_grad and any rounding."""
-    with torch.inference_mode(False), torch.enable_grad(), unrounded(device):
-        yield
-
-
-@contextmanager
-def unrounded(device: torch.device) -> Iterator[None]:
-    """Undo the caller's autocast, and its lower precision for float32 products."""
-    with full_precision():
-        if device.type == "meta":
-            yield
-        else:
-            with torch.autocast(device.type, enabled=False):
-                yield
 
 
 class Rewriting(WithoutCheckpoints):

@@ -24,15 +24,12 @@ from linlap.network.inputs import (
     map_tensors,
     needs_gradient,
 )
-from linlap.network.modes import Layers, Rewriting, isolated
+from linlap.network.modes import Layers, Rewriting
 from linlap.network.replicas import Replicas, Wrappers, like
+from linlap.runtime.devices import working_device
+from linlap.runtime.precision import isolated
 
-_WITHOUT_FLOAT64 = ("mps",)  # which the solvers need
 Output = str | int | Callable[[Any], Any] | None  # picks the outputs from what a model returns
-
-
-def has_float64(device: torch.device) -> bool:
-    return device.type not in _WITHOUT_FLOAT64
 
 
 class Network:
@@ -58,9 +55,9 @@ class Network:
             raise ValueError("The model is spread over several devices. Move it to one.")
         double = any(value.dtype in (torch.float64, torch.complex128) for value in floats)
         self.dtype = torch.float64 if double else torch.float32
-        self.device = self.model_device = floats[0].device  # where to compute, and to answer
-        if not has_float64(self.device):
-            self.device = torch.device("cpu")
+        self.model_device = floats[0].device  # where to answer
+        self.device = working_device(self.model_device)
+        if self.device != self.model_device:
             module.cpu()
         # Not .to(dtype), which drops the imaginary parts.
         self.module = module.double() if double else module.float()

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from linlap.files.identity import differences, rounded
 from linlap.network.inputs import Inputs
-from linlap.network.modes import isolated
 from linlap.network.network import Network
+from linlap.runtime.precision import isolated
 
 _KEPT = 256  # outputs, evenly spaced
 # The relative difference that rounding may explain. A GPU may multiply in TF32, with 10 bits.
@@ -41,26 +42,22 @@ def check(network: Network, signature: dict[str, Any] | None, path: str | Path) 
     if signature is None:
         return None
     inputs = made_up(signature["inputs"], signature["low"])
-    expected = torch.tensor(signature["outputs"], device="cpu").double()
     refusal = (
         f"{path} was fitted to these weights, but this model is another function of them: {{}}. "
         "Build the model as it was for the fit, with the same strides, activations and scaling."
     )
     try:
-        found = _outputs(network, inputs)
+        found = entry(_outputs(network, inputs), network.device.type == "cpu")
     except (RuntimeError, TypeError, ValueError, LookupError) as error:
         raise ValueError(refusal.replace("{}", f"it fails on such inputs ({error})")) from error
-    if not agrees(found, expected, network, signature["cpu"]):
+    if differences({"outputs": entry(signature["outputs"], signature["cpu"])}, {"outputs": found}):
         raise ValueError(refusal.replace("{}", "its outputs differ"))
     return network.prepare(inputs)
 
 
-def agrees(found: Tensor, expected: Tensor, network: Network, on_cpu: bool) -> bool:
-    """Return whether rounding explains the difference. `on_cpu` is where `expected` came from."""
-    allowed = _ON_CPUS if on_cpu and network.device.type == "cpu" else ON_ANY_DEVICE
-    if found.shape != expected.shape:
-        return False
-    return bool((found - expected.to(found)).norm() <= allowed * float(expected.norm()))
+def entry(outputs: Tensor | list[float], on_cpu: bool) -> dict[str, Any]:
+    """Return some outputs as `differences` compares them. `on_cpu` is where they came from."""
+    return rounded(outputs, _ON_CPUS if on_cpu else ON_ANY_DEVICE)
 
 
 def sample(outputs: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from linlap.runtime.processes import ALONE, ProcessGroup
 # the counters that include the groups below.
 _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 _CGROUP_V2 = ("", "memory.max", "memory.current", "")
+_SMALL_BYTES = 2**26  # less is not worth the time that asking for the free memory takes
 
 
 def available_memory(device: torch.device, group: ProcessGroup = ALONE) -> float:
@@ -22,6 +23,15 @@ def available_memory(device: torch.device, group: ProcessGroup = ALONE) -> float
         return min(group.poll(torch.cuda.mem_get_info(device)[0] + idle))
     neighbours = min(group.size, int(os.environ.get("LOCAL_WORLD_SIZE", group.size)))
     return min(group.poll(host_memory() / neighbours))
+
+
+def check_room(needed: float, device: torch.device, what: str, remedy: str) -> None:
+    """Refuse a result of so many bytes if it cannot fit."""
+    if needed > _SMALL_BYTES and needed > (free := available_memory(device)):
+        raise MemoryError(
+            f"{what} would take about {needed / 2**30:,.2f} GiB, and {free / 2**30:.2f} GiB is "
+            f"free. {remedy}"
+        )
 
 
 def host_memory() -> float:

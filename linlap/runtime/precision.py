@@ -6,11 +6,12 @@ process, so it is lifted while any thread is inside linlap. At torch's default n
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 
+TINY = 1e-30  # a floor for divisors and logarithms, which float32 can hold
 _EXACT = ("none", "ieee")
 _lock, _lifted = threading.Lock(), ExitStack()
 _inside = 0
@@ -54,3 +55,18 @@ def _restore(setting: Any, value: str) -> None:
     setting.fp32_precision = "none"  # under which it follows its backend's, as it may have done
     if setting.fp32_precision != value:
         setting.fp32_precision = value
+
+
+@contextmanager
+def unrounded(device: torch.device) -> Iterator[None]:
+    """Undo the caller's autocast, and its lower precision for float32 products."""
+    lowered = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    with full_precision(), torch.autocast(device.type, enabled=False) if lowered else nullcontext():
+        yield
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Undo the caller's inference mode, no_grad and any rounding."""
+    with torch.inference_mode(False), torch.enable_grad(), unrounded(device):
+        yield

@@ -152,7 +152,7 @@ def _assemble(
             f"Process {rank} works alone, on its own data: the others did not make the same call, "
             f"with the same model and options, within {_PATIENCE:.0f} s. Pass distributed=False if "
             "that is meant, or distributed=True to wait for them.",
-            stacklevel=5,
+            stacklevel=7,
         )
         return ALONE
     if not _initialised():

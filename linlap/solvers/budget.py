@@ -1,13 +1,16 @@
-"""How long a solve may run, and the bar that shows how long it will."""
+"""What a call may use, and the bar that shows how long its solve will run."""
 
 import math
 import time
-from collections.abc import Callable, Generator
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
+import torch
 from tqdm.auto import tqdm
 
-from linlap.runtime.processes import ALONE, ProcessGroup
+from linlap.runtime.memory import available_memory
+from linlap.runtime.processes import ALONE, ProcessGroup, joining
 
 _BAR = "{l_bar}{bar}| {n:.1f}/{total:.0f} passes [{elapsed}<{remaining}{postfix}]"
 _ROUNDING = 1e-6  # of a sum of fractions of a pass
@@ -19,23 +22,46 @@ class ConvergenceWarning(UserWarning):
 
 
 class Budget:
-    """Counts passes over the data and seconds against their limits."""
+    """What one call may use on a device: passes over the data, time and memory."""
 
     def __init__(
         self,
-        max_passes: float | None,
-        max_minutes: float | None,
-        progress: bool,
-        group: ProcessGroup = ALONE,
+        device: torch.device,
+        max_passes: float | None = None,
+        max_minutes: float | None = None,
+        max_memory_gib: float | None = None,
+        progress: bool = False,
     ) -> None:
+        check_positive(
+            max_passes=max_passes, max_minutes=max_minutes, max_memory_gib=max_memory_gib
+        )
+        self.device, self.group, self._progress = device, ALONE, progress
         self.passes = 0.0
-        self._group = group
         self._max_passes = max_passes or math.inf
         self._max_seconds = 60 * (max_minutes or math.inf)
+        self.max_bytes = 2**30 * (max_memory_gib or math.inf)
         self._start = time.monotonic()
-        self._progress = progress
         self._bar: tqdm | None = None
         self._earlier = (0.0, 0.0)
+
+    @contextmanager
+    def shared(self, job: Callable[[], Any], distributed: bool | None) -> Iterator[ProcessGroup]:
+        """Join the processes that come with the same job and limits, and start the clock anew."""
+        limits = self._max_passes, self._max_seconds, self.max_bytes
+        with joining(lambda: (job(), limits), self.device, distributed) as group:
+            self.group, self._start = group, time.monotonic()
+            yield group
+
+    @property
+    def shows_progress(self) -> bool:
+        return self._progress and self.group.leads
+
+    @property
+    def is_limited(self) -> bool:
+        return min(self._max_passes, self._max_seconds) < math.inf
+
+    def allowed_bytes(self) -> float:
+        return min(self.max_bytes, available_memory(self.device, self.group))
 
     @property
     def seconds(self) -> float:
@@ -43,9 +69,7 @@ class Budget:
 
     @property
     def spent(self) -> bool:
-        late = (
-            self._max_seconds < math.inf and self._group.agreed(self.seconds) >= self._max_seconds
-        )
+        late = self._max_seconds < math.inf and self.group.agreed(self.seconds) >= self._max_seconds
         return late or self.passes >= self._max_passes - _ROUNDING
 
     def allows(self, passes: float, seconds: float) -> bool:
@@ -53,7 +77,7 @@ class Budget:
 
     def unless_limited(self, max_passes: float) -> None:
         """Set this limit if the user set none."""
-        if self._max_passes == self._max_seconds == math.inf:
+        if not self.is_limited:
             self._max_passes = max_passes
 
     def carry_over(self, passes: float, seconds: float) -> None:
@@ -70,8 +94,8 @@ class Budget:
     def run(
         self,
         work: Generator[float, None, T],
-        may_stop: Callable[[], bool],
-        pause: Callable[[], None],
+        may_stop: Callable[[], bool] = lambda: False,
+        pause: Callable[[], None] = lambda: None,
     ) -> T | None:
         """Return the result of `work`, which yields its passes, or None if it is cut short.
 
@@ -102,7 +126,7 @@ class Budget:
                 desc="solving",
                 total=total,
                 initial=self.passes,
-                disable=not self._progress,
+                disable=not self.shows_progress,
                 smoothing=0,
                 bar_format=_BAR,
             )
@@ -122,3 +146,11 @@ def finish(steps: Generator[float, None, T]) -> T:
             next(steps)
         except StopIteration as end:
             return end.value
+
+
+def check_positive(**limits: float | None) -> None:
+    for name, value in limits.items():
+        if value is not None and not value > 0:
+            raise ValueError(
+                f"{name} must be positive; got {value!r}. Leave it out for the default."
+            )

@@ -21,7 +21,7 @@ class Size:
     row_flops: float  # to produce one row
     product_flops: float  # of G G' with all the columns
     product_seconds: float  # the same on a typical machine
-    mode_flops: float = 0.0  # of a pass for a mode that is solved for separately
+    mode_flops: float = 0.0  # of a softmax's mode, solved for as accurately as by a factorisation
     rounds: int = 1  # of tuning, at a guess
     stiff: bool = False  # whether the spectrum is too wide for stochastic steps
     noiseless: bool = False  # nearly, so that an iterative solver needs many more passes

@@ -9,7 +9,6 @@ evidence.
 import math
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -48,15 +47,15 @@ class Determinant:
     form_error: float = 0.0
     converged: bool = True
 
-    def warn(self, depth: int = 1) -> None:
-        """Warn if it stopped early, at the user's line, which is `depth` calls above the caller."""
+    def warn(self) -> None:
+        """Warn if it stopped early, at the line that called the caller."""
         if not self.converged:
             warnings.warn(
                 f"The evidence did not converge: its log-determinant is {self.value:.4g} +- "
                 f"{self.error:.2g}. The standard error includes what is left. Raise max_passes or "
                 "max_minutes, or fit with solver='exact'.",
                 ConvergenceWarning,
-                stacklevel=2 + depth,
+                stacklevel=3,
             )
 
 
@@ -65,41 +64,24 @@ def probe_count(n_samples: int, length: int) -> int:
     return max(_PROBES[0], min(n_samples, _PROBES[1], _NUMBERS // length))
 
 
-def log_determinant(
-    operator: Operator,
-    method: Method,
-    budget: Budget,
-    vectors: Tensor,
-    samples: Tensor | None = None,
-) -> Determinant:
-    """Return the log-determinant, and the quadratic form of `vectors`, (k, weights).
-
-    The operator's samples are the probes. With `samples` of the posterior, which show what it
-    does to the result, light rows are thinned.
-    """
-    vectors = vectors.double()
-    if method.dense:
-        return _exact(operator, vectors)
-    with closing(budget):
-        if isinstance(operator, GramOperator):
-            return _of_kernel(operator, budget, vectors)
-        size = method.size
-        by_rows = size.kept_rows * size.row_flops < size.product_flops
-        return _of_weights(operator, budget, vectors, samples, by_rows)
-
-
-def _exact(operator: Operator, vectors: Tensor) -> Determinant:
+def _exact(operator: Operator, image: Callable[[Rows], Tensor]) -> Determinant:
+    """Return it with the quadratic form of (G G' + noise)^-1 in the rows' `image`."""
     rows = finish(operator.all_rows())
     factor = noisy_factor(rows.gram(), rows.noise)
     value = float(2 * factor.diagonal().log().sum() - rows.noise.log().sum())
-    is_dual = isinstance(operator, GramOperator)
-    images = vectors if is_dual else rows.matvec(vectors)
-    form = float(torch.linalg.solve_triangular(factor, images.T, upper=False).square().sum())
-    return Determinant(value, 0.0, form if is_dual else float(vectors.square().sum()) - form)
+    form = torch.linalg.solve_triangular(factor, image(rows).T, upper=False).square().sum()
+    return Determinant(value, 0.0, float(form))
 
 
-def _of_kernel(operator: GramOperator, budget: Budget, vectors: Tensor) -> Determinant:
-    """The preconditioner's determinant is known, so the probes estimate only what it misses."""
+def of_kernel(
+    operator: GramOperator, method: Method, budget: Budget, vectors: Tensor
+) -> Determinant:
+    """Return the log-determinant, and the quadratic form of `vectors`, (k, points) in float64.
+
+    The preconditioner's determinant is known, so the probes estimate only what it misses.
+    """
+    if method.kind.FACTORISES:
+        return _exact(operator, lambda rows: vectors)
     inverse, noise = operator.preconditioner(), operator.variances.double()
 
     def product(white: Tensor) -> Generator[float, None, Tensor]:
@@ -117,14 +99,20 @@ def _of_kernel(operator: GramOperator, budget: Budget, vectors: Tensor) -> Deter
     return replace(found, value=found.value + inverse.log_determinant() - float(noise.log().sum()))
 
 
-def _of_weights(
-    operator: Operator, budget: Budget, vectors: Tensor, samples: Tensor | None, by_rows: bool
+def of_weights(
+    operator: Operator, method: Method, budget: Budget, vectors: Tensor, samples: Tensor | None
 ) -> Determinant:
-    """For signs e on the rows, e' log(I + G G') e is v' (log(H) / (H - I)) v with v = G'e.
+    """Return the log-determinant, and the quadratic form of `vectors`, (k, weights) in float64.
 
-    So nothing is kept for each row, and directions that the data never sees take no part.
+    For signs e on the rows, e' log(I + G G') e is v' (log(H) / (H - I)) v with v = G'e. So nothing
+    is kept for each row, and directions that the data never sees take no part. With `samples` of
+    the posterior, which show what it does to the result, light rows are thinned.
     """
-    thinning, like = _THINNING if samples is not None else 0.0, operator.centres
+    if method.kind.FACTORISES:
+        found = _exact(operator, lambda rows: rows.matvec(vectors))
+        return replace(found, form=float(vectors.square().sum()) - found.form)
+    thinning, like, size = _THINNING if samples is not None else 0.0, operator.centres, method.size
+    by_rows = size.kept_rows * size.row_flops < size.product_flops
     ids = operator.row_ids(thinning) if by_rows else None
     count = operator.n_samples
 
@@ -154,10 +142,8 @@ def _of_weights(
         return resolvents / (1 + shifts)
 
     probes, effects = _run(start(), budget)
-    found, (bias, variance) = (
-        _integrate(product, probes, vectors, logarithm, _FLOOR, budget),
-        effects.tolist(),
-    )
+    found = _integrate(product, probes, vectors, logarithm, _FLOOR, budget)
+    bias, variance = effects.tolist()
     # The bias is known only to the second order, so half of it counts as error too.
     error = math.hypot(found.error, math.sqrt(variance), bias / 2)
     return replace(found, value=found.value + bias, error=error)
@@ -194,6 +180,7 @@ def _integrate(
         converged = left + form_left <= max(spread, _TOLERANCE * abs(value))
         if converged or budget.spent or not len(lanczos.basis):
             break
+    budget.close()
     converged = converged or not len(lanczos.basis)
     return Determinant(value, math.hypot(spread, left), float(forms.mean()), form_left, converged)
 
@@ -201,6 +188,6 @@ def _integrate(
 def _run(work: Generator[float, None, T], budget: Budget) -> T:
     """Count a whole pass, since a part of one gives nothing."""
     budget.forecast(1.0, "evidence")
-    found = budget.run(work, lambda: False, lambda: None)
+    found = budget.run(work)
     assert found is not None
     return found

@@ -82,16 +82,14 @@ class Solver(Iteration):
     TOLERANCE: ClassVar[float] = 0.2
     # The default where a mode is itself the prediction, as a Gaussian process's is.
     MEAN_TOLERANCE: ClassVar[float] = 0.05
-    # The rounding error in G G' that it can bear, as a multiple of tolerance times noise. One that
-    # bears none factorises the whole matrix, in float64.
+    # The rounding error in G G' that it can bear, as a multiple of tolerance times noise.
     BEARABLE_ROUNDING: ClassVar[float] = 1.0
-    # Where a Gaussian process's solve gives up, since a hard one would gain a little for ever.
-    most_passes: float = 1000
+    FACTORISES: ClassVar[bool] = False  # the whole matrix, in float64
     rows_in_use: int | None = None  # if it thins them
     factor: Tensor | None = None  # Cholesky's, of G G' + noise, if it holds that
 
     def __init__(self, operator: Operator, tolerance: float) -> None:
-        self.operator, self.tolerance = operator, tolerance
+        self.operator, self.tolerance, self.most_passes = operator, tolerance, operator.most_passes
         # |y - G z|^2 / noise by column and group. For a sample its mean is rows - gamma.
         self.misfit = operator.centres.new_zeros(len(operator.centres), len(operator.noise))
 
@@ -100,12 +98,9 @@ class Solver(Iteration):
         """Return what a fit would take. `auto` never picks a solver that does not say."""
         return Cost(math.inf, math.inf if size.row_numbers else 0.0)
 
-    def statistics(self) -> Statistics:
-        return self.estimated(self.solution())
-
-    def estimated(self, answers: Tensor) -> Statistics:
+    def statistics(self, answers: Tensor | None = None) -> Statistics:
         """Hutchinson's estimate: z - t has covariance I - H^-1, whose trace is gamma."""
-        count = self.operator.n_samples
+        count, answers = self.operator.n_samples, self.solution() if answers is None else answers
         squares = (answers[:count] - self.operator.centres[:count]).square_()
         shares = squares.mean(0) + self.operator.known_dimension / squares.shape[1]
         error = float(squares.sum(1).std()) / math.sqrt(count)

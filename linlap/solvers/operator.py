@@ -6,6 +6,7 @@ If t and y are draws of the prior and of the noise, the answer is a posterior sa
 and y is the data, it is the mode.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from typing import cast
@@ -14,7 +15,6 @@ import torch
 from torch import Tensor
 
 from linlap.runtime.processes import ALONE, ProcessGroup
-from linlap.solvers.labels import Labels
 from linlap.solvers.preconditioning import LowRank
 from linlap.solvers.rows import HeldRows, RowMatrix, Rows, reduced
 
@@ -32,6 +32,8 @@ class Operator(ABC):
     noise: Tensor  # (groups,), variances
     n_samples: int
     n_batches: int
+    explicit = True  # whether z is held as weights, and not as the coefficients of G's rows
+    most_passes = math.inf  # after which a solve gives up, unless the user sets a limit
     # The processes among which `blocks` shares out the rows. Each gets as many blocks.
     peers: ProcessGroup = ALONE
     # If the blocks' Gram matrices are estimates, a step through them needs a line search.
@@ -51,10 +53,6 @@ class Operator(ABC):
     def blocks(self, ids: Tensor, thinning: float, order: int) -> Iterator[HeldRows]:
         """Yield these rows once, in the random order with this number."""
 
-    def labels(self) -> Labels | None:
-        """Return a softmax's data, if its mode is wanted. That is no column of a linear system."""
-        return None
-
     def monitor(self, answers: Tensor) -> Tensor | None:
         """Return the outputs that these answers give at fixed inputs, (k, inputs, outputs)."""
         return None
@@ -62,6 +60,14 @@ class Operator(ABC):
     def sizes(self, answers: Tensor) -> Tensor:
         """Return what errors are relative to, |z - t|^2 by column."""
         return (answers - self.centres).square_().sum(1) + self.known_dimension
+
+    def dual_sizes(self, dual: Tensor, fitted: Tensor, prior: Tensor) -> Tensor:
+        """Return the same from a, G G'a and G t, where z is t + G'a."""
+        return (dual * fitted).sum(1).clamp(min=0) + self.known_dimension
+
+    def preconditioner(self) -> LowRank | None:
+        """Return an approximate inverse of G G' + noise in float64, if the model knows one."""
+        return None
 
     def all_rows(self) -> Generator[float, None, HeldRows]:
         """Return rows in float64 that have the same answers as all of G's together."""
@@ -106,6 +112,8 @@ class GramOperator(Operator):
     z is then held as the coefficients of G's rows, and the centres are where the solve starts.
     """
 
+    explicit = False
+    most_passes = 1000  # since a hard problem would gain a little for ever
     targets: Tensor  # (k, rows)
     variances: Tensor  # (rows,), of the noise
 
@@ -124,8 +132,7 @@ class GramOperator(Operator):
         """Return F, of at most so many rows, such that K is about F'F."""
 
     @abstractmethod
-    def preconditioner(self) -> LowRank:
-        """Return an approximate inverse of K + noise, in float64."""
+    def preconditioner(self) -> LowRank: ...
 
     def matvec(self, weights: Tensor) -> Generator[float, None, Tensor]:
         return self.gram_matvec(weights)
@@ -138,3 +145,6 @@ class GramOperator(Operator):
         """Return w'K w, taking K w to be what it is at the solution."""
         fitted = torch.addcmul(self.targets, answers, self.variances, value=-1)
         return fitted.mul_(answers).sum(1).clamp(min=0)
+
+    def dual_sizes(self, dual: Tensor, fitted: Tensor, prior: Tensor) -> Tensor:
+        return ((self.centres + dual) * (fitted + prior)).sum(1).clamp(min=0)

@@ -4,17 +4,17 @@ Costs are counted and never timed, so that the choice does not depend on how bus
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 
+from linlap.solvers.budget import Budget, check_positive
 from linlap.solvers.cost import Cost, Size
 from linlap.solvers.interface import Solver
 from linlap.solvers.methods import primal_cg
 from linlap.solvers.methods.cg import CGSolver
-from linlap.solvers.methods.conjugate_mode import ConjugateMode
 from linlap.solvers.methods.dual import DualSolver
 from linlap.solvers.methods.dual_descent import DualDescent
-from linlap.solvers.methods.dual_mode import DualMode
 from linlap.solvers.methods.exact import ExactSolver
 from linlap.solvers.methods.sgd import SGDSolver
 from linlap.solvers.operator import Operator
@@ -42,7 +42,7 @@ class Method:
     given_tolerance: float | None = None
 
     @property
-    def _kind(self) -> type[Solver]:
+    def kind(self) -> type[Solver]:
         if self.name == "cg" and primal_cg.suits(self.size):
             return primal_cg.PrimalCG
         return (SOLVERS if self.size.explicit else SOLVERS | _FOR_KERNELS)[self.name]
@@ -50,30 +50,17 @@ class Method:
     @property
     def tolerance(self) -> float:
         if self.given_tolerance or not self.size.explicit:
-            return self.given_tolerance or self._kind.MEAN_TOLERANCE
+            return self.given_tolerance or self.kind.MEAN_TOLERANCE
         is_small = min(kind.cost(self.size).flops for kind in SOLVERS.values()) < _NEGLIGIBLE_FLOPS
-        return min(self._kind.TOLERANCE, _FINE if is_small else math.inf)
-
-    @property
-    def bearable_rounding(self) -> float:
-        """In G G', as a multiple of tolerance times noise."""
-        return self._kind.BEARABLE_ROUNDING
-
-    @property
-    def dense(self) -> bool:
-        return is_dense(self.name)
+        return min(self.kind.TOLERANCE, _FINE if is_small else math.inf)
 
     @property
     def cost(self) -> Cost:
-        cost = self._kind.cost(self.size)
-        if self.dense or not self.size.noiseless:
+        cost = self.kind.cost(self.size)
+        if self.kind.FACTORISES or not self.size.noiseless:
             return cost
         passes = cost.passes[0], _NOISELESS_PASSES * cost.passes[1]
         return replace(cost, flops=_NOISELESS_PASSES * cost.flops, passes=passes)
-
-    @property
-    def mode_passes(self) -> tuple[int, int]:
-        return ConjugateMode.PASSES if self.dense else DualMode.PASSES
 
     @property
     def memory(self) -> float:
@@ -81,29 +68,19 @@ class Method:
         return self.size.base_bytes + self.cost.bytes
 
     def make(self, operator: Operator) -> Solver:
-        return self._kind(operator, self.tolerance)
-
-
-def is_dense(name: str) -> bool:
-    """Return whether the solver factorises the whole matrix, in float64."""
-    return not SOLVERS.get(name, Solver).BEARABLE_ROUNDING
+        return self.kind(operator, self.tolerance)
 
 
 def choose(
-    name: str,
-    tolerance: float | None,
-    sizes: Sequence[Size],
-    allowed: float,
-    affords: Callable[[float, float], bool],
-    remedy: str,
+    name: str, tolerance: float | None, sizes: Sequence[Size], budget: Budget, remedy: str
 ) -> Method:
-    """Return the solver at the first of `sizes` that fits in `allowed` bytes, or refuse the job.
+    """Return the solver at the first of `sizes` that fits in memory, or refuse the job.
 
     `sizes` differ in their blocks, from the fastest to the smallest. "auto" takes the cheapest
     solver for whose least passes and seconds there is a budget.
     """
-    leanest = {other: Method(other, sizes[-1]) for other in SOLVERS}
-    priced = {other: x for other, x in leanest.items() if x.cost.flops < math.inf}
+    allowed, leanest = budget.allowed_bytes(), (Method(other, sizes[-1]) for other in SOLVERS)
+    priced = [x for x in leanest if x.cost.flops < math.inf]
 
     def fitted(other: str) -> Method:
         methods = [Method(other, size, tolerance) for size in sizes]
@@ -115,20 +92,32 @@ def choose(
     if name == "auto":
         timely = [
             x
-            for x in priced.values()
-            if affords(x.cost.least_passes, x.cost.least_passes * x.size.product_seconds)
+            for x in priced
+            if budget.allows(x.cost.least_passes, x.cost.least_passes * x.size.product_seconds)
             or (x.size.explicit and is_negligible(x))
         ]
         least = min(x.memory for x in timely)
         room = max(least, min(least + sizes[-1].spare_bytes, allowed))
         fitting = [fitted(x.name) for x in timely if x.memory <= room]
-        dense = [x for x in fitting if x.dense and is_negligible(x)]
-        name = min(dense or fitting, key=lambda x: x.cost.flops).name
+        exact = [x for x in fitting if x.kind.FACTORISES and is_negligible(x)]
+        name = min(exact or fitting, key=lambda x: x.cost.flops).name
     if (method := fitted(name)).memory > allowed:
-        another = any(x.memory <= allowed for x in priced.values())
+        another = any(x.memory <= allowed for x in priced)
         raise MemoryError(
             f"This fit needs about {method.memory / 2**30:,.2f} GiB with solver {name!r}, and "
             f"{allowed / 2**30:.2f} GiB is free for it. "
             + ("Use solver='auto'." if another else remedy)
         )
     return method
+
+
+def check_solve(solver: str, n_samples: int, tolerance: float | None = None) -> None:
+    check_choice("solver", solver, ("auto", *SOLVERS))
+    check_positive(tolerance=tolerance)
+    if not isinstance(n_samples, Integral) or n_samples < 2:
+        raise ValueError(f"n_samples must be a whole number, at least 2; got {n_samples!r}.")
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, not {value!r}.")

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 from tqdm.auto import trange
 
 from linlap.likelihoods.targets import match_shape
-from linlap.network.modes import isolated
 from linlap.network.randomness import PrivateRandomness
 from linlap.runtime import seeding
+from linlap.runtime.precision import isolated
 
 _PEAK_RATE = 1e-2  # Adam's; high, as a fit has only some hundreds of steps to reach the noise
 _WARM_UP = 0.1  # share of the steps

@@ -195,7 +195,7 @@ def test_lengths_are_brought_to_the_cpu_for_packing():
 
 
 def test_a_model_on_a_device_without_float64_is_copied_to_the_cpu(monkeypatch):
-    monkeypatch.setattr(networks, "_WITHOUT_FLOAT64", ("meta",))
+    monkeypatch.setattr("linlap.runtime.devices._WITHOUT_FLOAT64", ("meta",))
     monkeypatch.setattr(
         nn.Module, "cpu", lambda module: module.to_empty(device="cpu").reset_parameters()
     )

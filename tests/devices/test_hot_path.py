@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from linlap import models
+from linlap.laplace.inference.dual_mode import DualMode
 from linlap.solvers.budget import finish
 from linlap.solvers.methods.dual import DualSolver
-from linlap.solvers.methods.dual_mode import DualMode
 from linlap.solvers.rows import RowMatrix
 
 import trained

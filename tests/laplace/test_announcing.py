@@ -1,12 +1,13 @@
 """What a fit prints at its start."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
 import linlap
-from linlap.laplace.inference import preparation
+from linlap.laplace import fitting
 from linlap.laplace.planning import announcement, estimation
 
 import dense
@@ -28,21 +29,21 @@ def long_job(monkeypatch):
 
 def test_a_quick_fit_prints_one_line_and_runs_no_trial(capsys, monkeypatch):
     monkeypatch.setattr(announcement, "clock", lambda device: 0.0)
-    with mock.patch.object(announcement, "Trial") as trial:
+    with mock.patch.object(announcement, "trial") as trial:
         linlap.fit(*trained.blobs()[:2], "classification", n_samples=4)
     line = "linlap: 51 weights, 96 examples, 4 samples, solver 'exact', about 1 MiB."
     assert said(capsys) == [line] and not trial.called
 
 
-def test_a_long_fit_gives_its_time_before_the_survey_and_the_same_samples(capsys, long_job):
+def test_a_long_fit_gives_its_time_before_it_reads_the_data_and_the_same_samples(capsys, long_job):
     job, options = (*trained.blobs()[:2], "classification"), {"n_samples": 4, "solver": "dual"}
-    lines, set_up = [], preparation.set_up
+    lines, prepare = [], fitting.prepare
 
     def noting(*args):
         lines.extend(said(capsys))
-        return set_up(*args)
+        return prepare(*args)
 
-    with mock.patch.object(preparation, "set_up", noting):
+    with mock.patch.object(fitting, "prepare", noting):
         loud = linlap.fit(*job, **options)
     assert len(lines) == 2 and "51 weights" in lines[0] and not said(capsys)
     assert "This will take" in lines[1] and "of the examples it would take" in lines[1]
@@ -50,19 +51,19 @@ def test_a_long_fit_gives_its_time_before_the_survey_and_the_same_samples(capsys
     assert torch.equal(dense.flat(loud.weight_samples), dense.flat(quiet.weight_samples))
 
 
-def test_the_last_layer_is_named_where_it_is_much_cheaper(capsys, long_job):
-    run = estimation.Trial.run
+@pytest.mark.parametrize("weights", [None, "last_layer"])
+def test_a_very_long_fit_names_cheaper_calls_after_one_trial(weights, capsys, long_job):
+    def slow(job, data):
+        method, found = estimation.trial(job, data)
+        return method, replace(found, total_seconds=(1200.0, 4800.0))
 
-    def by_weights(trial):
-        found = run(trial)
-        total = (60.0 * found.n_weights, 120.0 * found.n_weights)
-        return estimation.replace(found, total_seconds=total)
-
-    model = torch.nn.Sequential(torch.nn.Linear(9, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
-    x = torch.randn(64, 9)
-    with mock.patch.object(estimation.Trial, "run", by_weights):
-        linlap.fit(model, (x, model(x).detach()), "regression", noise_std=0.1, prior_precision=1)
-    assert said(capsys)[1] == (
-        "linlap: This will take 45.0 minutes to 90.0 minutes. With weights='last_layer' it would "
-        "take 5.0 minutes to 10.0 minutes, and 1 MiB."
+    model, x = trained.mlp(9, 4, 1), torch.randn(64, 9)
+    options = {"weights": weights, "noise_std": 0.1, "prior_precision": 1}
+    with mock.patch.object(announcement, "trial", side_effect=slow) as trial:
+        linlap.fit(model, (x, model(x).detach()), "regression", **options)
+    line = said(capsys)[1]
+    assert trial.call_count == 1 and ("weights='last_layer'" in line) == (weights is None)
+    assert line.startswith(
+        "linlap: This will take 20.0 minutes to 80.0 minutes. On 16 of the examples it would take "
+        "about 5.0 minutes to 20.0 minutes, and no more memory."
     )

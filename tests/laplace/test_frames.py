@@ -106,7 +106,7 @@ def test_each_series_of_a_forecast_has_its_own_noise(solver):
 def test_a_state_refuses_another_function_and_other_labels(tmp_path):
     model, (x, y), _ = trained.blobs()
     posterior = fit_fixed(model, (x, y), state=tmp_path / "state")
-    with pytest.raises(ValueError, match="another function"):
+    with pytest.raises(ValueError, match="differs in: outputs"):
         fit_fixed(
             nn.Sequential(model[0], nn.Hardtanh(), model[2]), (x, y), state=tmp_path / "state"
         )

@@ -7,7 +7,6 @@ import transformers as hf
 
 import linlap
 from linlap.data.language import labels_need_shift
-from linlap.laplace.model import training_set
 from linlap.laplace.predictive.lazy import LazyPrediction, one_token_each
 from linlap.likelihoods import Tokens
 
@@ -148,7 +147,7 @@ def test_without_an_adapter_the_mode_is_solved_for_or_said_to_be_a_stand_in(monk
     exact, probed = (fit(model, (x, y), Tokens(probes=n), prior="isotropic") for n in (0, 32))
     assert probed.prior_precision == pytest.approx(exact.prior_precision, rel=0.2)
     assert dense.median_error(probed.predict(x[:9]).variance, exact.predict(x[:9]).variance) < 0.25
-    monkeypatch.setattr(training_set, "_MODE_OUTPUTS", 100)
+    monkeypatch.setattr("linlap.laplace.inference.preparation._MODE_OUTPUTS", 100)
     with pytest.warns(UserWarning, match="7,200 logits.*trained weights stand in"):
         fit(model, (x, y), Tokens(probes=4), n_samples=4)
 

@@ -39,7 +39,7 @@ def check(model, x, reference=None, call=lambda model, x: model(x), classes=3, *
     )
     cotangents = torch.randn(2, *logits.shape).to(prediction.mean)
     inputs = predictive_of(posterior).network.prepare(x)
-    with linlap.network.modes.isolated(torch.device("cpu")):
+    with linlap.runtime.precision.isolated(torch.device("cpu")):
         gradients = predictive_of(posterior).jacobian(inputs).vjp(inputs, cotangents)
     assert (
         dense.relative_error(gradients, cotangents.double().flatten(1) @ matrix.flatten(0, 1))

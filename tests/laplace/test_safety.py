@@ -16,13 +16,7 @@ from torch.nn import functional as F
 
 import linlap
 from linlap import models
-from linlap.data.sources import open_source
 from linlap.files import storage
-from linlap.laplace.ggn import cost
-from linlap.laplace.inference import preparation
-from linlap.laplace.model.statistics import survey
-from linlap.network.network import Network
-from linlap.solvers.resources import Limits, Resources
 
 import dense
 import trained
@@ -200,12 +194,10 @@ def test_auto_takes_the_dual_solver_for_an_mlp_with_several_uncertain_outputs(ou
 def test_auto_forms_the_hessian_of_dense_outputs_only_if_the_budget_allows(limits, solver):
     model = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 3, 3, padding=1))
     x = torch.randn(32, 3, 64, 64)
-    network = Network(model)
-    data = preparation.open_training_set(
-        network, open_source((x, x), network.module), linlap.likelihoods.Gaussian(), None
+    assert (
+        trained.prepared(trained.job(model, "regression", 64, **limits), (x, x)).method.name
+        == solver
     )
-    data.totals = survey(data)
-    assert cost.choose(data, "auto", None, 64, Resources(Limits(**limits), x.device)).name == solver
 
 
 def test_the_model_and_the_random_state_are_left_as_found():
@@ -313,7 +305,7 @@ KILLED = """
 import os, signal, sys, torch, trained
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
 from linlap.files import states
-from linlap.solvers.methods.dual_mode import DualMode
+from linlap.laplace.inference.dual_mode import DualMode
 states._WAIT_PER_SAVE = 0
 torch.set_num_threads(1)
 update = DualMode._update
@@ -336,7 +328,7 @@ def test_a_killed_fit_goes_on_to_the_same_result(name, tmp_path):
         capture_output=True,
     )
     assert killed.returncode == -number, killed.stderr
-    assert storage.read(state, "fit state", 5)[1]["state"]["spent"][0] >= 1
+    assert storage.read(state, "fit state", 6)[1]["state"]["spent"][0] >= 1
     whole = fit(*trained.blobs()[:2], solver="dual")
     # One pass too few to get there from the start.
     resumed = fit(

@@ -15,11 +15,11 @@ import linlap
 from linlap.autodiff.jacobian import Jacobian
 from linlap.data.sources import DatasetSource
 from linlap.laplace.ggn import row_cache
+from linlap.laplace.inference.dual_mode import DualMode
 from linlap.laplace.model import training_set
 from linlap.network.network import Network
 from linlap.solvers.budget import finish
 from linlap.solvers.methods.dual import DualSolver
-from linlap.solvers.methods.dual_mode import DualMode
 
 import dense
 import trained

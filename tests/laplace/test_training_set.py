@@ -5,12 +5,7 @@ import torch
 from torch import nn
 from torch.utils import data
 
-from linlap.data.sources import open_source
-from linlap.laplace.inference import preparation
 from linlap.laplace.model import diagonal
-from linlap.laplace.model.statistics import survey
-from linlap.likelihoods import Categorical
-from linlap.network.network import Network
 
 import dense
 import trained
@@ -19,13 +14,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:The network is near chance")
 
 
 def opened(model, examples, **options):
-    source = open_source(examples, model)
-    return preparation.open_training_set(Network(model), source, Categorical(), None, **options)
+    return trained.opened(trained.job(model), examples, **options)
 
 
 def diagonal_ratios(model, x, classes):
-    examples = opened(model, (x, torch.randint(classes, (len(x),))))
-    examples.totals = survey(examples)
+    examples = trained.prepared(trained.job(model), (x, torch.randint(classes, (len(x),)))).data
     found = diagonal.estimate(examples, torch.ones(1), seed=0, rough=False)
     names = [name for name, _ in model.named_parameters()]
     values, counts = x.unique(dim=0, return_counts=True)

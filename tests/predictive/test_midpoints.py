@@ -4,20 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from linlap.data.sources import open_source
-from linlap.laplace.inference import preparation
 from linlap.laplace.predictive import midpoints
-from linlap.likelihoods import names
 from linlap.network.inputs import joined
-from linlap.network.network import Network
 
 import trained
 
 
 def found(model, data, likelihood="classification", **options):
-    network, likelihood = Network(model), names.resolve(likelihood, None)
-    source = open_source(data, network.module)
-    examples = preparation.open_training_set(network, source, likelihood, None, **options)
+    examples = trained.opened(trained.job(model, likelihood), data, **options)
     batches = midpoints.midpoints(examples, midpoints.WANTED, seed=0)
     return joined(batches) if batches else None
 

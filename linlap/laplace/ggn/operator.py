@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from linlap.laplace.ggn.factored_rows import FactoredWriter, Factoring
-from linlap.laplace.ggn.matrix_free import Products, TrainingLabels
+from linlap.laplace.ggn.matrix_free import Products
 from linlap.laplace.ggn.row_cache import RowCache, RowWriter
 from linlap.laplace.ggn.row_requests import RowRequest, merged
-from linlap.laplace.model.training_set import Examples, TrainingSet
+from linlap.laplace.model.examples import Examples
+from linlap.laplace.model.training_set import TrainingSet
 from linlap.runtime import seeding
 from linlap.runtime.processes import ProcessGroup
 from linlap.solvers.operator import Operator
@@ -42,7 +43,7 @@ class GGNOperator(Operator):
     key: tuple[int | str, ...]  # fixes the draws of the noise; it begins with the seed
     block_rows: int
     row_dtype: torch.dtype
-    logit_tolerance: float = 0.0  # see `TrainingLabels`
+    tolerance: float  # of the solve
     mode_start: Tensor | None = None  # if a softmax's mode is wanted
     # In an update, `centres` are samples given the batches before this one, and this their gamma.
     first_new: int = 0
@@ -125,7 +126,7 @@ class GGNOperator(Operator):
     def blocks(self, ids: Tensor, thinning: float, order: int) -> Iterator[HeldRows]:
         edges = torch.arange(self.n_batches + 1, device=ids.device) * _BATCH_STRIDE
         starts = torch.searchsorted(ids, edges).tolist()
-        batches = {i: ids[starts[i] : starts[i + 1]] for i in self._order(order)}
+        batches = {i: ids[starts[i] : starts[i + 1]] for i in self.order_of(order)}
         batches = {index: own for index, own in batches.items() if len(own)}
         shares = [sum(len(batches[i]) for i in share) for share in self.data.shares(batches)]
         # Blocks of one size, which matrix products are fast at, and as many in each process.
@@ -182,13 +183,13 @@ class GGNOperator(Operator):
                 noise = self.noise[groups] * chance
                 yield _request(batch, piece), (targets[:, places] * noise.sqrt(), noise, groups)
 
-    def _order(self, order: int) -> list[int]:
+    def order_of(self, order: int) -> list[int]:
         shuffled = seeding.permutation(self.n_batches, *self.key, "order", order)
         # In an update only the new batches have anything to say at first.
         return shuffled if order else sorted(shuffled, key=lambda index: index < self.first_new)
 
     def batches(self, order: int | None) -> Iterator[Products]:
-        batches = self.data.read(range(self.n_batches) if order is None else self._order(order))
+        batches = self.data.read(range(self.n_batches) if order is None else self.order_of(order))
         jacobian = self.data.jacobian
         return (Products(x, jacobian, self.scale, self.noise, self._targets) for x in batches)
 
@@ -196,12 +197,6 @@ class GGNOperator(Operator):
         if rows.batch.index < self.first_new:
             return rows.matvec(self.centres)
         return self._unit_targets(rows.batch).flatten(1) * rows.noise.sqrt()
-
-    def labels(self) -> TrainingLabels | None:
-        if self.mode_start is None:
-            return None
-        start, rounding = self.mode_start.to(self.centres), (self.row_dtype, self.logit_tolerance)
-        return TrainingLabels(self.data, self.scale, start, self.first_new, self._order, *rounding)
 
     def monitor(self, answers: Tensor) -> Tensor:
         """Return J z at some fixed training inputs, (k, inputs, outputs)."""

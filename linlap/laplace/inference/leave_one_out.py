@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from linlap.laplace.inference.linear_model import LinearModel
-from linlap.laplace.model.training_set import Examples
+from linlap.laplace.model.examples import Examples
 from linlap.likelihoods.targets import along
 from linlap.prediction import Prediction
 from linlap.solvers.budget import ConvergenceWarning, finish
@@ -32,13 +32,13 @@ _BISECTIONS = 30
 def leave_one_out(model: LinearModel, converged: bool) -> tuple[Prediction, list[Warning]]:
     """Return the predictions in the order of the user's data, and any doubts about them."""
     data, vectors = model.operator.data, torch.cat([model.samples, model.move])
-    if data.has_operator:
+    if data.likelihood.has_operator:
         raise ValueError(
             "leave_one_out leaves out whole examples, which says little about an operator's single "
             "measurements. Fit without some measurements, and score the prediction of those."
         )
     data.source.check_order()
-    exact = _ExactRoots(model) if model.method.dense else None
+    exact = _ExactRoots(model) if model.method.kind.FACTORISES else None
     count, parts, places, factors, unsure = len(model.samples), [], [], [], 0
     for batch in _pieces(model, len(vectors) + (vectors.shape[1] if exact else 0)):
         products = data.jacobian.jvp(batch.inputs, vectors)
@@ -68,7 +68,7 @@ def _doubts(model: LinearModel, unsure: int, crowding: float, converged: bool) -
             "score a target, use `mean`, and `variance` plus that example's noise_std squared."
         )
     means, remedy = f"{len(model.samples)} samples", "Call add_samples, or fit with solver='exact'."
-    if model.method.dense:
+    if model.method.kind.FACTORISES:
         means, remedy = "the arithmetic", "Fit with a larger noise_std or prior_precision."
     if crowding > _CROWDING:
         needed = math.ceil(len(model.samples) * crowding / _CROWDING)

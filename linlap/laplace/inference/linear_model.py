@@ -1,4 +1,4 @@
-"""A posterior's linear model at its mode, on the data that it was fitted to."""
+"""A posterior's linear model at its mode, on the data that it was fitted to, and its evidence."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from linlap.laplace.ggn.operator import GGNOperator
-from linlap.laplace.model.training_set import Examples
-from linlap.solvers.labels import residuals
+from linlap.laplace.inference.logits import residuals
+from linlap.laplace.model.examples import Examples
+from linlap.metrics import Score
+from linlap.solvers.budget import Budget
+from linlap.solvers.determinant import Determinant, of_weights
 from linlap.solvers.registry import Method
 from linlap.solvers.solve import Outcome
 
@@ -63,6 +66,30 @@ class LinearModel:
         """Return by how much this `value` of `log_likelihood` is above the true one."""
         is_exact = batch.likelihood.classifies or batch.likelihood.has_noise
         return 0.0 if is_exact else value - float(_weighted(batch, outputs))
+
+
+def log_evidence(model: LinearModel, budget: Budget) -> tuple[Score, Determinant]:
+    """Return log p(y | h) - |m|^2 / 2 - log det(H) / 2, with the mode m in the prior's units.
+
+    A mode that was solved for roughly has a gradient g, and the peak is g'H^-1 g / 2 higher.
+    Where a likelihood's quadratic stands in for it, their difference at the mode counts as error.
+    """
+    operator, data = model.operator, model.operator.data
+    mode, move = (model.mode / operator.scale).double(), model.move
+    height, gradient, excess = -float(mode.square().sum()) / 2, -mode, 0.0
+    for batch in data.read_with_bar(list(range(data.n_batches)), "scoring the mode"):
+        outputs = model.outputs(batch, data.jacobian.jvp(batch.inputs, move)[0])
+        value, slope = model.log_likelihood(batch, outputs)
+        height += value
+        excess += model.excess(batch, outputs, value)
+        gradient += data.jacobian.vjp(batch.inputs, slope[None])[0] * operator.scale
+    classifies = data.likelihood.classifies
+    samples = model.samples[: operator.n_samples] / operator.scale if classifies else None
+    found = of_weights(operator, model.method, budget, gradient[None], samples)
+    # A softmax's H is that at the network's outputs, which are often the surer and so the flatter.
+    doubt = found.form / 2 if classifies else 0.0
+    error = math.hypot(found.error, found.form_error, doubt, 2 * excess) / 2
+    return Score(height + (found.form - doubt - found.value) / 2, error), found
 
 
 def _weighted(batch: Examples, outputs: Tensor) -> Tensor:

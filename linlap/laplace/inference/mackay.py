@@ -1,20 +1,22 @@
 """MacKay's updates of the prior precision and the noise."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from linlap.laplace.ggn.operator import GGNOperator
+from linlap.laplace.inference.preparation import Setup
+from linlap.laplace.inference.record import Round
 from linlap.laplace.model.prior import Hyperparameters
 from linlap.laplace.model.training_set import TrainingSet
-from linlap.solvers.budget import Budget
+from linlap.runtime.precision import TINY
 from linlap.solvers.interface import Record
-from linlap.solvers.solve import Solution
+from linlap.solvers.solve import Problem, Solution
 
 # A plain update of the precision closes about half of the distance, and most of a classifier's.
 _USUAL_GAIN, _CLASSIFIER_GAIN = 2.0, 1.5
@@ -29,52 +31,17 @@ _LONGEST_STEP = 2.5  # in a logarithm. Further than this, a solve is no start fo
 _NOISE_WEIGHT = 2.0  # in the distance, since users see the noise undiluted in their intervals
 _NOISE_FLOOR = 1e-6  # of the starting variance: on noise-free targets the evidence has no maximum
 _IDLE_LAYER = 0.01  # a layer with a smaller gamma would have its precision raised for ever
-_TINY = 1e-30
 
 
-@dataclass(frozen=True)
-class Round:
-    """An entry of `Posterior.history`: what one round of tuning solved at, and what it found.
-
-    Attributes:
-        prior_precision: The precision, or a dict with one for each layer.
-        noise_std: A regression's noise level, or one for each output.
-        effective_dimension: The number of directions in the weights that the data determines.
-        effective_dimension_error: Its standard error.
-        mode_norm: The mode's squared norm under the prior precision. The tuning aims to make it
-            equal the effective dimension.
-        error: The relative error of the solves.
-        passes: The passes over the data so far.
-        seconds: The time so far.
-    """
-
-    prior_precision: float | dict[str, float]
-    noise_std: float | tuple[float, ...] | None
-    effective_dimension: float
-    effective_dimension_error: float
-    mode_norm: float | None
-    error: float
-    passes: float
-    seconds: float
-
-
-def read_round(entry: dict[str, Any]) -> Round:
-    noise = entry["noise_std"]
-    return Round(**{**entry, "noise_std": tuple(noise) if isinstance(noise, list) else noise})
-
-
-def summary(
-    found: Solution, data: TrainingSet, precision: Any, noise_std: Any, budget: Budget
-) -> Round:
-    assert found.statistics is not None
+def summary(found: Solution, setup: Setup, precision: Any, noise_std: Any) -> Round:
     norm = None if found.mode is None else float(found.mode.square().sum())
-    gamma, error = float(_shares(found, data).sum()), found.statistics.error
-    return Round(precision, noise_std, gamma, error, norm, found.outcome.error, *budget.totals())
+    gamma, error = float(_shares(found, setup.data).sum()), found.statistics.error
+    spent = setup.job.budget.totals()
+    return Round(precision, noise_std, gamma, error, norm, found.outcome.error, *spent)
 
 
 def _shares(found: Solution, data: TrainingSet) -> Tensor:
     """Return each weight's share of gamma, which cannot exceed the number of weights or of rows."""
-    assert found.statistics is not None
     shares = found.statistics.shares
     return shares * (min(len(shares), data.n_rows) / shares.sum()).clamp(max=1)
 
@@ -120,19 +87,28 @@ class MacKay:
 
     alpha <- gamma / |m|^2,    noise^2 <- |y - h|^2 / (N - gamma).
 
-    The draws stay fixed. `pose` makes the operator afresh at the present values.
+    The draws stay fixed.
     """
 
-    def __init__(
-        self, hyper: Hyperparameters, pose: Callable[[], GGNOperator], budget: Budget
-    ) -> None:
-        self.hyper, self.operator, self._pose, self._budget = hyper, pose(), pose, budget
+    def __init__(self, setup: Setup, hyper: Hyperparameters) -> None:
+        self.hyper, self._setup = hyper, setup
         self.history: list[Round] = []
-        data, precision = self.operator.data, Secant(1.0, _USUAL_GAIN)
+        data, precision = setup.data, Secant(1.0, _USUAL_GAIN)
         if data.likelihood.classifies:
             first = float(np.interp(data.totals.error, _ERRORS, _FIRST_GAINS))
             precision = Secant(first, _CLASSIFIER_GAIN, is_rough=True)
         self._secants = [precision, Secant(1.0)]
+
+    def problem(self) -> Problem:
+        """Return that of a first fit, at the present values."""
+        setup, prior, is_tuned = self._setup, self.hyper.prior(), self.hyper.tuned
+        centres, mode = setup.prior_draws(prior.scale), None
+        if is_tuned and not setup.data.likelihood.classifies:  # the mode solves the samples' system
+            centres = F.pad(centres, (0, 0, 0, 1))
+        elif is_tuned and setup.data.solves_mode:
+            mode = torch.zeros_like(centres[0])
+        operator = setup.operator(prior, centres, True, key=(setup.job.seed, 0), mode_start=mode)
+        return setup.problem(operator, self if is_tuned else None)
 
     def distance(self, found: Solution) -> float:
         (gap, weights), noise = self._gaps(found)
@@ -144,39 +120,39 @@ class MacKay:
         self.history.append(self.summary(found))
         pairs = zip(self._secants, self._gaps(found), strict=True)
         self.hyper.move(*(secant.step(*gap, found.outcome.error) for secant, gap in pairs))
-        before, fresh = self.operator, self._pose()
+        before = cast(GGNOperator, found.operator)
+        fresh = self._setup.operator(self.hyper.prior(), before.centres, True, key=before.key)
         # A regression can grow so stiff that the solve must start again in finer arithmetic.
         if fresh.itemsizes > before.itemsizes and not before.data.likelihood.classifies:
-            self.operator = fresh
             return fresh, None
-        self.operator = before.retuned(fresh)
-        return self.operator, (fresh.scale / before.scale).to(before.centres)
+        return before.retuned(fresh), (fresh.scale / before.scale).to(before.centres)
 
     def summary(self, found: Solution) -> Round:
         values = self.hyper.prior_precision(), self.hyper.noise_std()
-        return summary(self._with_mode(found), self.operator.data, *values, self._budget)
+        return summary(self._with_mode(found), self._setup, *values)
 
     def _with_mode(self, found: Solution) -> Solution:
         """Where the mode is not solved for, the trained weights stand in."""
-        data = self.operator.data
+        data = self._setup.data
         if data.solves_mode or not self.hyper.tuned:
             return found
         weights = [value.detach().flatten() for value in data.jacobian.network.weights.values()]
-        return replace(found, mode=torch.cat(weights) / self.operator.scale)
+        return replace(found, mode=torch.cat(weights) / self.hyper.scale())
 
     def _gaps(self, found: Solution) -> list[tuple[Tensor, Tensor]]:
         """Return MacKay's steps in log precision and log noise, and how much each entry matters."""
-        hyper, data, mode = self.hyper, self.operator.data, self._with_mode(found).mode
-        assert mode is not None and found.statistics is not None
-        gamma = hyper.by_layer(_shares(found, data)).clamp(min=_TINY)
-        norm = hyper.by_layer(mode.square()).clamp(min=_TINY)
+        hyper, data, mode = self.hyper, self._setup.data, self._with_mode(found).mode
+        assert mode is not None
+        gamma = hyper.by_layer(_shares(found, data)).clamp(min=TINY)
+        norm = hyper.by_layer(mode.square()).clamp(min=TINY)
         if found.mode_is_early:
             norm *= float(np.interp(data.totals.error, _ERRORS, _EARLY_SHORTFALLS))
         active = hyper.tune_precision & ((gamma > _IDLE_LAYER) | (norm > gamma))
         noise_gap = torch.zeros_like(hyper.noise)
         if hyper.tune_noise:
-            freedom = found.statistics.freedom + data.extra_observations
-            ratio = found.statistics.misfit / freedom.clamp(min=_TINY)
+            # An example's weight counts as that many observations.
+            freedom = found.statistics.freedom + (data.totals.curvature - data.totals.rows)
+            ratio = found.statistics.misfit / freedom.clamp(min=TINY)
             above_floor = hyper.noise > _NOISE_FLOOR * hyper.start_noise
             noise_gap = ratio.double().log().clamp(min=-_LONGEST_STEP) * (above_floor | (ratio > 1))
         return [
@@ -185,14 +161,13 @@ class MacKay:
         ]
 
     def record(self) -> Record:
-        return {
-            "secants": [{"gain": secant.gain, "last": secant.last} for secant in self._secants],
-            "history": [asdict(entry) for entry in self.history],
-        }
+        hyper, history = self.hyper, [asdict(entry) for entry in self.history]
+        secants = [{"gain": secant.gain, "last": secant.last} for secant in self._secants]
+        values = [hyper.precision, hyper.noise, hyper.logit_variance]
+        return {"hyper": values, "tuner": {"secants": secants, "history": history}}
 
     def restore(self, record: Record) -> None:
-        self._secants = [
-            replace(secant, **saved)
-            for secant, saved in zip(self._secants, record["secants"], strict=True)
-        ]
-        self.history = [read_round(entry) for entry in record["history"]]
+        self.hyper.precision, self.hyper.noise, self.hyper.logit_variance = record["hyper"]
+        pairs = zip(self._secants, record["tuner"]["secants"], strict=True)
+        self._secants = [replace(secant, **saved) for secant, saved in pairs]
+        self.history = [Round(**entry) for entry in record["tuner"]["history"]]

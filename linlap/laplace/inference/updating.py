@@ -11,208 +11,140 @@ from linlap.arrays import Layout
 from linlap.data.chaining import ChainedSource
 from linlap.data.sources import Source
 from linlap.data.weights import read_weights
-from linlap.laplace.ggn import cost
-from linlap.laplace.ggn.operator import GGNOperator
-from linlap.laplace.inference import posing, preparation
+from linlap.files.identity import differences
+from linlap.laplace.inference.job import Job
 from linlap.laplace.inference.linear_model import LinearModel
-from linlap.laplace.inference.mackay import Round, summary
-from linlap.laplace.inference.posing import Provenance
+from linlap.laplace.inference.mackay import summary
+from linlap.laplace.inference.preparation import Setup, offsets, open_training_set, prepare
+from linlap.laplace.inference.record import FitRecord
 from linlap.laplace.model import diagonal
 from linlap.laplace.model.distributed import open_shared
-from linlap.laplace.model.offset import find_offset
-from linlap.laplace.model.prior import output_variance
-from linlap.laplace.model.statistics import survey
-from linlap.laplace.model.training_set import TrainingSet
-from linlap.laplace.predictive.fitted_rule import FittedRule
-from linlap.likelihoods import Likelihood
-from linlap.network.network import Network
+from linlap.laplace.model.prior import Prior, output_variance
 from linlap.solvers.determinant import probe_count
-from linlap.solvers.registry import Method
-from linlap.solvers.resources import Resources
-from linlap.solvers.solve import Options, Outcome, Problem, Solution, solve
-
-_FEWEST_SAMPLES = 2  # that a solve takes, where only its mode is wanted
-
-
-@dataclass(frozen=True)
-class Update:
-    """The posterior of all the data."""
-
-    data: TrainingSet
-    samples: Tensor
-    mode: Tensor | None
-    shift: Tensor | None
-    summary: Round
-    provenance: Provenance
-    outcome: Outcome
+from linlap.solvers.solve import Solution, solve
 
 
 @dataclass(frozen=True)
 class Continuation:
-    """What a further solve needs of a posterior."""
+    """What a further solve needs of a posterior. Its vectors are offsets of the weights."""
 
-    network: Network
-    likelihood: Likelihood
+    job: Job
+    fit: FitRecord
+    layout: Layout
     prior_std: Tensor
     samples: Tensor
-    learnt: Tensor | None  # the linear model's origin
-    row_weights: Tensor | None  # of the training data
-    layout: Layout
-    how: Provenance
-    resources: Resources
+    mode: Tensor | None
+    learnt: Tensor | None
 
-    def more_samples(self, data: Any, count: int) -> tuple[Tensor, Outcome]:
-        examples = self._open(self._seen(data), self.row_weights, None)
-        how, first = self.how, len(self.samples)
-        method = cost.choose(examples, how.solver, how.tolerance, count, self.resources)
-        centres = posing.prior_draws(self.prior_std, count, how.seed, first)
-        samples, _, found = self._solve(examples, method, centres, key=(how.seed, first))
-        return samples, found.outcome
+    def more_samples(self, data: Any, count: int) -> Solution:
+        # Samples need no mode, and so no offset.
+        setup, prior = self._prepare(self._seen(data), {"origin": (None, [])}, n_samples=count)
+        centres = setup.prior_draws(self.prior_std, len(self.samples))
+        return _solve(setup, prior, centres, key=(self.job.seed, len(self.samples)))
 
     def more_data(
-        self, new: Any, seen: Any, sample_weight: Any, fitted: FittedRule, last: Round
-    ) -> Update:
+        self, new: Any, seen: Any, sample_weight: Any, shift: Tensor | None
+    ) -> tuple[Setup, Solution, FitRecord]:
         """Condition each sample on the new rows, as if it were a draw of the prior.
 
         The old rows get the targets that the sample fits already, which makes the system's answer
-        z + S G'(G S G' + noise)^-1 (e - G z) for the new rows' G and the old covariance S.
-        For real targets the shift is conditioned in the same way, with the network's errors as e.
+        z + S G'(G S G' + noise)^-1 (e - G z) for the new rows' G and the old covariance S. For real
+        targets the `shift` is the next column, conditioned with the network's errors as e.
         """
-        module, group, count = self.network.module, self.resources.group, len(self.samples)
-        source = ChainedSource(self._seen(seen), open_shared(new, module, group, self.layout))
-        weights = source.joined_weights(
-            self.row_weights, read_weights(sample_weight, source.second.n_rows)
-        )
-        examples = self._open(source, weights, source.first)
-        solver, tolerance = self.how.solver, None if self.how.automatic else self.how.tolerance
-        method = cost.choose(
-            examples, solver if tolerance else "auto", tolerance, count, self.resources
-        )
-        how = replace(
-            self.how,
-            solver=method.name,
-            tolerance=method.tolerance,
-            n_examples=examples.n_examples,
-            data=examples.fingerprint(),
-            zeros=examples.fingerprint("zeros"),
-        )
-        start = None if fitted.mode is None else fitted.mode / self.prior_std
-        columns, separate = [self.samples / self.prior_std], examples.likelihood.classifies
+        job, fit, last = self.job, self.fit, self.fit.history[-1]
+        added = open_shared(new, job.network.module, job.budget.group, self.layout)
+        source = ChainedSource(self._seen(seen), added)
+        weight = source.joined_weights(fit.row_weights, read_weights(sample_weight, added.n_rows))
+        free = {"solver": "auto", "tolerance": None} if fit.provenance.automatic else {}
+        setup, prior = self._prepare(source, {"origin": (self.learnt, [])}, weight, **free)
+        start = None if self.mode is None else self.mode / self.prior_std
+        columns, separate = [self.samples / self.prior_std], job.likelihood.classifies
         if not separate:
-            shift = torch.zeros_like(self.prior_std) if fitted.shift is None else fitted.shift
+            shift = torch.zeros_like(self.prior_std) if shift is None else shift
             columns += [x[None] for x in (shift / self.prior_std, start) if x is not None]
-        samples, mode, found = self._solve(
-            examples,
-            method,
+        found = _solve(
+            setup,
+            prior,
             torch.cat(columns),
-            key=(how.seed, "update", how.n_examples),
+            key=(job.seed, "update", source.n_examples),
             mode_start=start if separate else None,
             first_new=len(source.first),
             known_dimension=last.effective_dimension,
             shifts=not separate,
         )
-        shifted = (
-            None if separate else group.copy((found.answers[count] * self.prior_std).to(samples))
-        )
-        if start is None:
-            mode, found = None, replace(found, mode=None)
-        self.resources.budget.carry_over(last.passes, last.seconds)
-        this = summary(found, examples, last.prior_precision, last.noise_std, self.resources.budget)
+        found = found if start is not None else replace(found, mode=None)
+        job.budget.carry_over(last.passes, last.seconds)
+        this = summary(found, setup, last.prior_precision, last.noise_std)
         error = math.hypot(this.effective_dimension_error, last.effective_dimension_error)
-        this = replace(this, effective_dimension_error=error)
-        return Update(examples, samples, mode, shifted, this, how, found.outcome)
+        fit = replace(
+            fit,
+            history=[*fit.history, replace(this, effective_dimension_error=error)],
+            converged=fit.converged and found.outcome.shortfall is None,
+            provenance=replace(setup.provenance(), ways=fit.provenance.ways),
+            row_weights=source.row_weights,
+            seen=setup.data.seen(),
+        )
+        return setup, found, fit
 
-    def linear_model(self, data: Any, mode: Tensor | None) -> LinearModel:
+    def linear_model(self, data: Any) -> LinearModel:
         """Return the linear model on the fit's own data. Without a `mode`, solve for it."""
-        if self.likelihood.is_large:
+        if self.job.likelihood.is_large:
             raise ValueError(
                 "Leave-one-out and the evidence need the exact curvature of every output, which a "
                 "language model has too many of. Score held-out text with linlap.evaluate."
             )
-        examples, how = self._open(self._seen(data), self.row_weights, None), self.how
-        examples.learnt = find_offset(examples)[0] if mode is None else self.learnt
-        examples.noise_by_example = how.noise_by_example
-        count = probe_count(*self.samples.shape)
-        solver, tolerance, outcome = how.solver, how.tolerance, None
-        if mode is None:
-            mode, outcome = self._mode(
-                examples, cost.choose(examples, solver, tolerance, _FEWEST_SAMPLES, self.resources)
-            )
-        method = cost.choose(examples, solver, tolerance, count, self.resources)
-        # Half of what is left, as in a fit.
-        spare = max(0.0, self.resources.allowed_bytes() - method.memory) / 2
-        centres = self.prior_std.new_zeros(count, len(self.prior_std))
-        operator = self._pose(
-            examples, method, False, centres, spare_bytes=spare, key=(how.seed, "probes")
+        mode, outcome, count = self.mode, None, probe_count(*self.samples.shape)
+        settled: dict[str, Any] = {} if mode is None else {"origin": (self.learnt, [])}
+        setup, prior = self._prepare(
+            self._seen(data), settled, n_samples=count, mixed_precision=False
         )
-        return LinearModel(operator, method, mode, self.samples, outcome)
-
-    def _mode(self, data: TrainingSet, method: Method) -> tuple[Tensor, Outcome]:
-        centres = posing.prior_draws(self.prior_std, _FEWEST_SAMPLES, self.how.seed)
-        zero, separate = torch.zeros_like(self.prior_std), data.likelihood.classifies
-        _, mode, found = self._solve(
-            data,
-            method,
-            centres if separate else torch.cat([centres, zero[None]]),
-            key=(self.how.seed, "mode"),
-            mode_start=zero if separate else None,
-        )
+        zero, seed = torch.zeros_like(self.prior_std), self.job.seed
+        if mode is None:  # with the fewest samples that a solve takes
+            few = setup.with_options(n_samples=2, mixed_precision=self.job.mixed_precision)
+            centres, start = few.prior_draws(zero), zero if self.job.likelihood.classifies else None
+            centres = torch.cat([centres, zero[None]]) if start is None else centres
+            found = _solve(few, prior, centres, key=(seed, "mode"), mode_start=start)
+            mode, outcome = offsets(found)[1], found.outcome
         assert mode is not None
-        return mode, found.outcome
+        operator = setup.operator(prior, zero.repeat(count, 1), True, key=(seed, "probes"))
+        return LinearModel(operator, setup.method, mode, self.samples, outcome)
 
     def _seen(self, data: Any) -> Source:
-        source = open_shared(data, self.network.module, self.resources.group, self.layout)
-        if source.n_examples != self.how.n_examples:
+        source = open_shared(data, self.job.network.module, self.job.budget.group, self.layout)
+        weight, n_examples = self.fit.row_weights, self.fit.provenance.n_examples
+        rows = source.n_rows if weight is None else len(weight)
+        if (source.n_examples, source.n_rows) != (n_examples, rows):
             raise ValueError(
-                f"The posterior was fitted on {self.how.n_examples:,} examples, and this data has "
-                f"{source.n_examples:,}. Pass the same training data."
-            )
-        if self.row_weights is not None and len(self.row_weights) != source.n_rows:
-            raise ValueError(
-                f"The posterior holds weights for {len(self.row_weights):,} rows, and this data "
-                f"has {source.n_rows:,}. Pass the training data in the form that the fit had."
+                f"The posterior was fitted on {n_examples:,} examples out of {rows:,} rows, and "
+                f"this data has {source.n_examples:,} out of {source.n_rows:,}. Pass the same "
+                "training data, in the form that the fit had."
             )
         return source
 
-    def _open(self, source: Source, weights: Tensor | None, seen: Source | None) -> TrainingSet:
-        """Open and survey data that is the fit's own, or that begins with `seen`, which is."""
-        examples = preparation.open_training_set(
-            self.network,
-            source,
-            self.likelihood,
-            list(self.network.weights),
-            group=self.resources.group,
-            row_weights=weights,
-            progress=self.resources.limits.progress,
-        )
-        batches = len(seen) if seen else None
-        known = {"data": self.how.data, "zeros": self.how.zeros}
-        if any(
-            x not in (None, examples.fingerprint(key, batches=batches)) for key, x in known.items()
-        ):
+    def _prepare(
+        self, source: Source, settled: dict[str, Any], weight: Tensor | None = None, **options: Any
+    ) -> tuple[Setup, Prior]:
+        """Prepare data that is the fit's own, or a chain that begins with that."""
+        how, scale = self.fit.provenance, self.prior_std
+        settled = settled | {"class weight divisor": 1.0, "noise by example": how.noise_by_example}
+        job = replace(self.job, settled=settled, **options)
+        opened = open_training_set(job, source, self.fit.row_weights if weight is None else weight)
+        batches = len(source.first) if isinstance(source, ChainedSource) else None
+        then = {key: x for key, x in (("data", how.data), ("zeros", how.zeros)) if x is not None}
+        if differences(then, {key: opened.fingerprint(key, batches=batches) for key in then}):
             raise ValueError(
                 "This is not the data that the posterior was fitted on. Pass the same training "
                 "data, with the same transform and, if it had weights, in the same order."
             )
-        examples.learnt = None if seen is None else self.learnt  # more samples need no mode
-        examples.totals = survey(examples)
-        return examples
+        setup = prepare(job, opened)
+        data = setup.data
+        noise = data.totals.curvature.new_tensor(job.likelihood.noise_level).square().reshape(-1)
+        curvature = diagonal.estimate(data, noise.to(scale), job.seed, rough=True)
+        return setup, Prior(scale, noise, output_variance(data, curvature, scale, noise))
 
-    def _pose(
-        self, data: TrainingSet, method: Method, may_round: bool, centres: Tensor, **fields: Any
-    ) -> GGNOperator:
-        level = data.totals.curvature.new_tensor(self.likelihood.noise_level)
-        noise, scale = level.square().reshape(-1), self.prior_std
-        curvature = diagonal.estimate(data, noise.to(scale), self.how.seed, rough=True)
-        prior = scale, noise, output_variance(data, curvature, scale, noise)
-        return posing.pose(data, method, may_round, centres, *prior, **fields)
 
-    def _solve(
-        self, data: TrainingSet, method: Method, centres: Tensor, **fields: Any
-    ) -> tuple[Tensor, Tensor | None, Solution]:
-        """Return the samples and any mode, as offsets of the weights, and all that was found."""
-        operator = self._pose(data, method, self.how.mixed_precision, centres, **fields)
-        found = solve(Problem(operator), Options(method, self.resources.budget))
-        mode = operator.mode_start if found.mode is None else found.mode
-        samples = posing.offsets(found.answers[: operator.n_samples], operator)
-        return samples, None if mode is None else posing.offsets(mode, operator), found
+def _solve(setup: Setup, prior: Prior, centres: Tensor, **fields: Any) -> Solution:
+    operator = setup.operator(prior, centres, **fields)
+    found = solve(setup.problem(operator), setup.job.budget)
+    # A budget may run out before a softmax's mode has had its first step.
+    return found if found.mode is not None else replace(found, mode=operator.mode_start)

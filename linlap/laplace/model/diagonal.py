@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from linlap.laplace.model.training_set import Examples, TrainingSet
+from linlap.laplace.model.examples import Examples
+from linlap.laplace.model.training_set import TrainingSet
 from linlap.runtime import seeding
 
 _PROBES = 256  # over all batches, which leaves about 9% of error in each entry

@@ -10,7 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from linlap.laplace.model.training_set import Examples, TrainingSet
+from linlap.laplace.model.examples import Examples
+from linlap.laplace.model.training_set import TrainingSet
 from linlap.network.autograd import gradients, leaves
 from linlap.network.inputs import Inputs
 from linlap.runtime import seeding

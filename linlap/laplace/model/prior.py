@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from linlap.laplace.model.training_set import DataStatistics, TrainingSet
+from linlap.likelihoods.targets import along
 from linlap.network.network import Network
 
 Precision = float | Mapping[str, float] | str | None
@@ -50,6 +51,12 @@ def check_precision(precision: Precision, network: Network) -> None:
             f"prior_precision must be positive, {PER_LAYER!r} or a dict by layer; got "
             f"{precision!r}. Leave it out to have it tuned."
         )
+
+
+class Prior(NamedTuple):
+    scale: Tensor  # (weights,), the standard deviations
+    noise: Tensor  # (groups,), the variances
+    logit_variance: float  # of the outputs under it
 
 
 class Hyperparameters:
@@ -151,11 +158,8 @@ class Hyperparameters:
         shares = self.noise / self.start_noise
         return float(shares.min() if len(shares) < _MANY_LEVELS else shares.median())
 
-    def record(self) -> list[Any]:
-        return [self.precision, self.noise, self.logit_variance]
-
-    def restore(self, record: list[Any]) -> None:
-        self.precision, self.noise, self.logit_variance = record
+    def prior(self) -> Prior:
+        return Prior(self.scale(), self.noise, self.logit_variance)
 
     def prior_precision(self) -> float | dict[str, float]:
         factor = (self.noise / self.start_noise).log().mean().exp() if self._follows_noise else 1
@@ -204,6 +208,6 @@ def _floored(diagonal: Tensor, data: TrainingSet) -> Tensor:
             floor = diagonal.mean()
         elif layer_of(name) in layers and part.shape[:1] in outputs:
             own = _FLOOR * part.reshape(len(part), -1).mean(1)
-            floor = own.where(own > 0, floor).view(-1, *[1] * (part.ndim - 1))
+            floor = along(own.where(own > 0, floor), -part.ndim)
         part.clamp_(min=floor)
     return floored

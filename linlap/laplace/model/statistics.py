@@ -8,6 +8,7 @@ from torch import Tensor
 from linlap.calibration import softening
 from linlap.laplace.model import checks
 from linlap.laplace.model.training_set import DataStatistics, Examples, TrainingSet
+from linlap.likelihoods.targets import along
 from linlap.runtime import seeding
 
 _LIGHT = 0.1  # a row of this curvature is about the lightest that thinning always keeps
@@ -15,28 +16,28 @@ _LIGHT = 0.1  # a row of this curvature is about the lightest that thinning alwa
 _IMPOSSIBLE = 1e-18
 
 
-def survey(data: TrainingSet) -> DataStatistics:
+def collect(data: TrainingSet) -> DataStatistics:
     likelihood, group = data.likelihood, data.group
-    watch, labels = checks.AccuracyCheck(likelihood), _LabelCounts(data.jacobian.network.device)
-    totals = torch.zeros(5, data.n_groups, dtype=torch.float64, device=data.jacobian.network.device)
-    readings, typical_rows, observed = checks.ParameterisationCheck(likelihood), 0.0, True
+    accuracy, labels = checks.AccuracyCheck(likelihood), _LabelCounts(data.jacobian.network.device)
+    totals = data.totals.curvature.new_zeros(5, groups := len(data.totals.curvature))
+    meanings, typical_rows, observed = checks.ParameterisationCheck(likelihood), 0.0, True
     for batch in data.read_with_bar(seeding.permutation(data.n_batches, "survey"), "checking"):
         observed &= bool(likelihood.observed(batch.targets).all())
         weights = batch.curvature.weights
-        totals[0] += data.by_group(weights)
+        totals[0] += weights.reshape(-1, groups).sum(0)
         if likelihood.classifies:
             counted = batch.take(weights.any(1))
-            watch.add(counted.outputs, counted.targets)
+            accuracy.add(counted.outputs, counted.targets)
             labels.add(batch)
             typical_rows += float((weights / _LIGHT).clamp(max=1).sum())
         else:
-            readings.add(batch.outputs, batch.targets, batch.weight)
+            meanings.add(batch.outputs, batch.targets, batch.weight)
             squared = (batch.residual(), batch.response(), batch.targets_by_direction())
             for total, values in zip(totals[1:], (*squared, weights > 0), strict=True):
-                total += data.by_group(values.double().square())
+                total += values.double().square().reshape(-1, groups).sum(0)
             typical_rows += float((weights > 0).sum())
-    watch.finish()
-    readings.finish()
+    accuracy.finish()
+    meanings.finish()
     found = replace(
         DataStatistics(*group.total(totals) / data.share),
         typical_rows=sum(group.poll(typical_rows)) / data.share,
@@ -82,7 +83,7 @@ class _LabelCounts:
         probs = likelihood.to_classes(batch.outputs).softmax(-1)
         weight = likelihood.observed(batch.targets).to(probs)[..., None]
         if batch.weight is not None:
-            weight = weight * batch.weight.view(-1, *[1] * (weight.ndim - 1))
+            weight = weight * along(batch.weight.view(-1), -weight.ndim)
         hard = torch.zeros_like(probs).scatter_(-1, likelihood.labels(batch.targets)[..., None], 1)
         by_label = batch.outputs.ndim == 2 and not likelihood.exclusive
         width = probs[0].numel() if by_label else probs.shape[-1]

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache as memoised
 from functools import cached_property, partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -16,15 +15,14 @@ from linlap.data.sources import Pair, Source
 from linlap.files import storage
 from linlap.laplace.model import checks
 from linlap.laplace.model.distributed import SharedJacobian
+from linlap.laplace.model.examples import Examples
 from linlap.likelihoods import Likelihood
-from linlap.likelihoods.curvature import Curvature, WeightedCurvature
 from linlap.likelihoods.targets import numbered
-from linlap.network.inputs import Inputs, map_tensors, take, tensors
+from linlap.network.inputs import Inputs, map_tensors, tensors
 from linlap.runtime.memory import available_memory
-from linlap.runtime.processes import ALONE
+from linlap.runtime.processes import ALONE, ProcessGroup
 
 _CACHED_OUTPUTS = 2**26  # numbers; past this, outputs are computed again when they are needed
-_MODE_OUTPUTS = 2**27  # of a language model; the mode's solvers keep several numbers for each
 _KEPT_SHARE = 0.25  # of the memory, for the examples or what a frozen trunk makes of them
 _KEPT_ON_HOST = 2**30  # bytes of examples, past which a user would rather have them read again
 # Examples in a batch. A GPU starts as many kernels for a large one as for a small one.
@@ -32,73 +30,8 @@ _LARGEST_BATCH = {"cpu": 128, "cuda": 512}
 
 
 @dataclass(frozen=True, eq=False)
-class Examples:
-    """One batch, with the network's outputs and the likelihood's curvature at them."""
-
-    index: int
-    inputs: Inputs
-    targets: Tensor
-    outputs: Tensor
-    likelihood: Likelihood
-    rows: Tensor  # their places in the user's data
-    weight: Tensor | None = None  # (examples, 1), or (examples, directions) for known noise
-    produced: Callable[[], Tensor] | None = None  # gives J u; without it, that is all of f
-
-    @cached_property
-    def curvature(self) -> Curvature:
-        with numbered(self.rows):
-            factor = self.likelihood.training_curvature(self.outputs, self.targets, self.rows)
-        return factor if self.weight is None else WeightedCurvature(factor, self.weight)
-
-    def take(self, chosen: slice | Tensor | list[int]) -> "Examples":
-        produced = self.produced
-        return replace(
-            self,
-            inputs=take(self.inputs, chosen),
-            targets=self.targets[chosen],
-            outputs=self.outputs[chosen],
-            rows=self.rows[chosen],
-            weight=None if self.weight is None else self.weight[chosen],
-            produced=produced and (lambda: produced()[chosen]),
-        )
-
-    def split(self, size: float) -> list["Examples"]:
-        pieces = np.array_split(range(len(self.outputs)), max(1, round(len(self.outputs) / size)))
-        return [self.take(slice(piece[0], piece[-1] + 1)) for piece in pieces]
-
-    def by_direction(self, levels: Tensor) -> Tensor:
-        """Return each direction's entry of values by noise group."""
-        if len(levels) == 1:  # which spares a classifier its curvature
-            return levels
-        return levels.repeat(self.curvature.weights.shape[1] // len(levels))
-
-    def response(self) -> Tensor:
-        """Return what J m is fitted to unless it is `counts`, (1, examples, directions)."""
-        if self.produced is None:
-            return self.targets_by_direction()
-        return self.residual() + self.curvature.transpose(self.produced()[None])
-
-    def residual(self) -> Tensor:
-        return self.targets_by_direction() - self.curvature.transpose(self.outputs[None])
-
-    def targets_by_direction(self) -> Tensor:
-        response = self.likelihood.directed_response(self.outputs, self.targets)
-        return response if self.weight is None else response * self.weight.sqrt()
-
-    def counts(self) -> Tensor:
-        """Return what a classifier's mode is fitted to, (positions, classes).
-
-        Each row is a weight times a label, and is zero at a position that does not count.
-        """
-        counts = self.likelihood.counts(self.outputs, self.targets)
-        if self.weight is not None:
-            counts = counts * self.weight.view(-1, *[1] * (counts.ndim - 1))
-        return counts.flatten(0, -2)
-
-
-@dataclass(frozen=True, eq=False)
 class DataStatistics:
-    """What a survey of the training set adds up. The tensors are by noise group, at unit noise."""
+    """What a pass over the data adds up. The tensors are by noise group, at unit noise."""
 
     curvature: Tensor
     squared_residual: Tensor
@@ -113,65 +46,88 @@ class DataStatistics:
     doubt: float = 0.0  # the mean of one minus its top probability there
 
 
-class TrainingSet:
-    """Batches of `Examples`, and the totals of a survey of them."""
+@dataclass
+class _Cache:
+    """What has been computed of each batch, by its index. It changes no result."""
 
-    def __init__(
-        self,
+    room: float  # bytes, for `pairs`
+    pairs: dict[int, Pair] = field(default_factory=dict)
+    checked: set[int] = field(default_factory=set)
+    hashes: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+    targets: dict[int, Tensor] = field(default_factory=dict)
+    # These two are by the index and the number of processes that computed them together.
+    outputs: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+    produced: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # J u
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSet:
+    """Batches of `Examples`. `prepare` makes the one that has the linear model and the totals."""
+
+    source: Source
+    jacobian: SharedJacobian
+    likelihood: Likelihood
+    batch_size: int
+    n_batches: int  # that are read. If the source has more, the totals are scaled up
+    progress: bool
+    totals: DataStatistics
+    _cache: _Cache
+    noise_by_example: bool = False  # whether the weights hold known levels of noise
+    solves_mode: bool = True  # or else the trained weights stand in for it
+    learnt: Tensor | None = None  # u of the linear model f + J (m - u); without it, J m
+    last: Sequence[str] = ()  # the matrices in u
+
+    @classmethod
+    def of(
+        cls,
         source: Source,
         jacobian: SharedJacobian,
         likelihood: Likelihood,
+        batch_size: int | None,
         progress: bool,
-        batch_size: int | None = None,
-    ) -> None:
-        self.jacobian, self.own_jacobian = jacobian, jacobian.among(ALONE)
-        self.group = jacobian.group
-        self.likelihood = likelihood
-        self.n_examples = source.n_examples
+    ) -> "TrainingSet":
+        device, groups = jacobian.network.device, likelihood.noise_groups(jacobian.output_shape)
         # The stochastic solvers need several batches, and small ones waste time on overhead.
-        largest = _LARGEST_BATCH.get(jacobian.network.device.type, _LARGEST_BATCH["cpu"])
-        usual = min(jacobian.capacity, largest, max(32, math.ceil(source.n_examples / 16)))
-        self.batch_size = batch_size or usual
-        source.arrange(self.batch_size)
-        self.n_batches = len(source)
-        self.noise_by_example = False  # whether the weights hold known levels of noise
-        self.share = 1.0  # of the batches that are read
-        self.source = source
-        self._progress = progress
-        self._outputs: dict[int, Tensor] = {}
-        self._shared: dict[int, Tensor] = {}  # the outputs that all the processes computed together
-        self._targets: dict[int, Tensor] = {}
-        self.learnt: Tensor | None = None  # u of the linear model f + J (m - u); without it, J m
-        self.last: Sequence[str] = ()  # the matrices in u
-        self._produced: dict[tuple[int, int], Tensor] = {}  # J u, by batch and number of processes
-        self._kept: dict[int, Pair] = {}
-        self._room = _KEPT_SHARE * min(
-            jacobian.memory, available_memory(jacobian.network.device, self.group)
-        )
-        self._checked: set[int] = set()
-        self._hashes: dict[int, dict[str, Tensor]] = {}
+        largest = min(jacobian.capacity, _LARGEST_BATCH.get(device.type, _LARGEST_BATCH["cpu"]))
+        batch_size = batch_size or min(largest, max(32, math.ceil(source.n_examples / 16)))
+        source.arrange(batch_size)
+        totals = DataStatistics(*torch.zeros(5, groups, dtype=torch.float64, device=device))
+        cache = _Cache(_KEPT_SHARE * min(jacobian.memory, available_memory(device, jacobian.group)))
+        return cls(source, jacobian, likelihood, batch_size, len(source), progress, totals, cache)
 
-        shape, device = jacobian.output_shape, jacobian.network.device
-        self.n_groups = likelihood.noise_groups(shape)
-        self.n_outputs = self.n_examples * math.prod(shape)
-        # With a large vocabulary the trained weights can stand in, as they should for an adapter.
-        self.solves_mode = not likelihood.is_large or (
-            self.n_outputs <= _MODE_OUTPUTS and not jacobian.network.is_adapter
-        )
-        self.has_operator = likelihood.has_operator
-        self.n_rows = self.n_outputs  # at most
-        if self.has_operator:
-            self.n_rows = self.n_examples * next(self.read([0])).targets[0].numel()
-        self.totals = DataStatistics(
-            *torch.zeros(5, self.n_groups, dtype=torch.float64, device=device)
-        )
+    @cached_property
+    def own_jacobian(self) -> SharedJacobian:
+        return self.jacobian.among(ALONE)
+
+    @property
+    def group(self) -> ProcessGroup:
+        return self.jacobian.group
+
+    @property
+    def n_examples(self) -> int:
+        return self.source.n_examples
+
+    @property
+    def n_outputs(self) -> int:
+        return self.n_examples * self.jacobian.output_shape.numel()
+
+    @cached_property
+    def n_rows(self) -> int:
+        """The most that G can have."""
+        if self.likelihood.has_operator:
+            return self.n_examples * next(self.read([0])).targets[0].numel()
+        return self.n_outputs
+
+    @property
+    def share(self) -> float:
+        return self.n_batches / len(self.source)
 
     def read(self, order: Iterable[int]) -> Iterator[Examples]:
         """Yield these batches in every process."""
         if self.group.size == 1:
             return self.read_own(order)
         order = list(order)
-        return self._read(order, self.source.read(order), set(), self.jacobian, self._shared)
+        return self._read(order, self.source.read(order), set(), self.jacobian)
 
     def shares(self, order: Iterable[int]) -> list[list[int]]:
         """Return, for each process, those of these batches that it works on."""
@@ -184,53 +140,51 @@ class TrainingSet:
 
     def read_own(self, order: Iterable[int]) -> Iterator[Examples]:
         """Yield this process's share of these batches."""
-        own, known = self.shares(order)[self.group.rank], set(self._kept)
+        own, known = self.shares(order)[self.group.rank], set(self._cache.pairs)
         fresh = self.source.read_own([index for index in own if index not in known])
-        return self._read(own, fresh, known, self.own_jacobian, self._outputs)
+        return self._read(own, fresh, known, self.own_jacobian)
 
     def own_outputs(self) -> Iterator[Examples]:
         """Yield this process's batches, without their inputs if that spares reading them."""
-        own = self.shares(range(self.n_batches))[self.group.rank]
-        if not all(index in self._outputs and index in self._targets for index in own):
+        own, cache = self.shares(range(self.n_batches))[self.group.rank], self._cache
+        if not all((index, 1) in cache.outputs and index in cache.targets for index in own):
             return self.read_own(own)
-        return (self._examples(i, None, self._targets[i], self._outputs[i]) for i in own)
+        return (self._examples(i, None, cache.targets[i], cache.outputs[i, 1]) for i in own)
 
     def _read(
-        self,
-        order: list[int],
-        fresh: Iterator[Pair],
-        known: set[int],
-        jacobian: SharedJacobian,
-        cache: dict[int, Tensor],
+        self, order: list[int], fresh: Iterator[Pair], known: set[int], jacobian: SharedJacobian
     ) -> Iterator[Examples]:
-        device = jacobian.network.device
+        network, cache = jacobian.network, self._cache
         for index in order:
-            inputs, targets = self._kept[index] if index in known else next(fresh)
-            is_dear = self.source.decodes or any(x.device != device for x in tensors(inputs))
+            inputs, targets = cache.pairs[index] if index in known else next(fresh)
+            is_dear = self.source.decodes or any(
+                x.device != network.device for x in tensors(inputs)
+            )
             # A check makes the host wait for the device, so each batch is checked only once.
-            first = index not in self._checked
-            self._checked.add(index)
-            if index not in self._hashes:
+            first, key = index not in cache.checked, (index, jacobian.group.size)
+            cache.checked.add(index)
+            if index not in cache.hashes:
                 self._hash(index, inputs, targets)
             if index not in known:
-                inputs = self.jacobian.network.prepare(inputs, detach=True, check=first)
-            outputs = cache.get(index)
-            if outputs is None or (self.jacobian.has_trunk and index not in known):
+                inputs = network.prepare(inputs, detach=True, check=first)
+            outputs = cache.outputs.get(key)
+            if outputs is None or (jacobian.has_trunk and index not in known):
                 inputs, outputs = jacobian.features(inputs)
                 self._keep(index, (inputs, targets), is_dear)
                 if first:
                     checks.check_outputs(outputs)
                 if self.n_outputs <= _CACHED_OUTPUTS:
-                    cache[index] = outputs
-            aligned = self._targets.get(index)
-            if aligned is None:
+                    cache.outputs[key] = outputs
+            if (aligned := cache.targets.get(index)) is None:
                 with numbered(self.source.rows(index)):
                     aligned = self.likelihood.align(outputs, targets.detach().clone())
                 if self.n_examples * aligned[0].numel() <= _CACHED_OUTPUTS:
-                    self._targets[index] = aligned
+                    cache.targets[index] = aligned
             batch = self._examples(index, inputs, aligned, outputs)
             if self.learnt is not None:
-                produce = partial(self._produce, index, inputs, jacobian, self.learnt)
+                produce = partial(
+                    self._produce, key, partial(jacobian.jvp, inputs, self.learnt[None])
+                )
                 batch = replace(batch, produced=memoised(produce))
             yield batch
 
@@ -245,14 +199,11 @@ class TrainingSet:
         rows = rows.to(outputs.device, non_blocking=True)
         return Examples(index, inputs, targets, outputs, self.likelihood, rows, weight)
 
-    def _produce(
-        self, index: int, inputs: Inputs, jacobian: SharedJacobian, learnt: Tensor
-    ) -> Tensor:
-        key = index, jacobian.group.size
-        if (found := self._produced.get(key)) is None:
-            found = jacobian.jvp(inputs, learnt[None])[0]
+    def _produce(self, key: tuple[int, int], jvp: Callable[[], Tensor]) -> Tensor:
+        if (found := self._cache.produced.get(key)) is None:
+            found = jvp()[0]
             if self.n_outputs <= _CACHED_OUTPUTS:
-                self._produced[key] = found
+                self._cache.produced[key] = found
         return found
 
     def _keep(self, index: int, pair: Pair, is_dear: bool) -> None:
@@ -260,50 +211,38 @@ class TrainingSet:
 
         Without a trunk that is done only if it is dear to read, and all the batches have room.
         """
-        if index in self._kept:
+        if index in self._cache.pairs:
             return
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors(pair))
-        room, left = self._room, 1
+        room, left = self._cache.room, 1
         if not self.jacobian.has_trunk:
             on_host = self.jacobian.network.device.type == "cpu"
             room = min(room, _KEPT_ON_HOST if on_host else room) * is_dear
-            left = math.ceil(len(self.source) / self.group.size) - len(self._kept)
+            left = math.ceil(len(self.source) / self.group.size) - len(self._cache.pairs)
         if size * max(left, 1) <= room:
             # Copies, since each tensor from a loader's worker holds a file open.
-            self._kept[index], self._room = map_tensors(torch.clone, pair), self._room - size
+            self._cache.pairs[index] = map_tensors(torch.clone, pair)
+            self._cache.room -= size
 
     def read_with_bar(self, order: list[int], description: str) -> Iterable[Examples]:
         """Yield this process's share of these batches."""
-        hidden, count = not (self._progress and self.group.leads), len(self.shares(order)[0])
+        hidden, count = not self.progress, len(self.shares(order)[0])
         return tqdm(self.read_own(order), description, count, leave=False, disable=hidden, delay=1)
-
-    def by_group(self, values: Tensor) -> Tensor:
-        return values.reshape(-1, self.n_groups).sum(0)
-
-    @property
-    def extra_observations(self) -> Tensor:
-        """What the weights add to the number of rows, by noise group, for tuning the noise."""
-        return self.totals.curvature - self.totals.rows
-
-    def restrict(self, batches: int) -> None:
-        """From now on read only this many batches, and scale totals up to the whole set."""
-        self.n_batches = batches
-        self.share = self.n_batches / len(self.source)
 
     def _hash(self, index: int, inputs: Inputs, targets: Tensor) -> None:
         found = hash_examples(inputs, targets, self.source.weight(index))
         zeros = hash_zeros(found["data"], targets) if self.likelihood.classifies else found["data"]
-        self._hashes[index] = found | {"zeros": zeros}
+        self._cache.hashes[index] = found | {"zeros": zeros}
 
     def _own_hashes(self, batches: int) -> dict[int, dict[str, Tensor]]:
         own = self.shares(range(batches))[self.group.rank]
-        unread = [index for index in own if index not in self._hashes]
+        unread = [index for index in own if index not in self._cache.hashes]
         for index, pair in zip(unread, self.source.read_own(unread), strict=True):
             self._hash(index, *pair)
-        return {index: self._hashes[index] for index in own}
+        return {index: self._cache.hashes[index] for index in own}
 
     def seen(self) -> Seen:
-        """Return what recognises the examples later, which is free after a survey."""
+        """Return what recognises the examples later, which is free once all are read."""
         none = torch.zeros(0, 2, dtype=torch.int32, device="cpu")
         own = torch.cat([none, *(x["seen"] for x in self._own_hashes(self.n_batches).values())])
         hashes = torch.cat(self.group.gather(own))
@@ -312,7 +251,7 @@ class TrainingSet:
     def fingerprint(
         self, of: str = "data", ordered: bool = False, batches: int | None = None
     ) -> str:
-        """Return a hash of the examples and their weights, which is free after a survey.
+        """Return a hash of the examples and their weights, which is free once all are read.
 
         It depends on their order and batches only if `ordered`, as a solver's state does.
         `batches` limits it to the first ones. That of "zeros" also tells class 0 from no label.

@@ -1,28 +1,29 @@
 """`linlap.estimate`: what a fit would cost, from timing its own steps on a few examples."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from torch import Tensor, nn
+from torch import nn
 
 from linlap.data.sources import open_source
-from linlap.laplace.ggn import cost
-from linlap.laplace.inference import posing, preparation
+from linlap.laplace.inference.job import Job
+from linlap.laplace.inference.mackay import MacKay
+from linlap.laplace.inference.preparation import open_training_set, prepare
 from linlap.laplace.model import diagonal
 from linlap.laplace.model.offset import find_offset
-from linlap.laplace.model.prior import Hyperparameters, Precision, check_precision
+from linlap.laplace.model.prior import Hyperparameters, Precision
 from linlap.laplace.model.training_set import TrainingSet
 from linlap.laplace.predictive import fitted_rule
 from linlap.likelihoods import Likelihood, names
 from linlap.network.inputs import count
-from linlap.network.modes import isolated
 from linlap.network.network import Network, Output
+from linlap.runtime.devices import clock
+from linlap.runtime.precision import isolated
 from linlap.solvers.budget import Budget
 from linlap.solvers.registry import Method
-from linlap.solvers.resources import Limits, Resources, check_choice, check_solve
-from linlap.solvers.solve import Options, clock, solve
+from linlap.solvers.solve import Run
 
 _TRIAL_SECONDS = 1.0  # for reading the examples, and for each solver once it is warm
 _MOST_EXAMPLES = 1024
@@ -81,94 +82,59 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} seconds"
 
 
-@dataclass(frozen=True)
-class Job:
-    """Those of `fit`'s options that decide its cost."""
+def trial(job: Job, whole: TrainingSet, opening_seconds: float = 0.0) -> tuple[Method, Estimate]:
+    """Time a fit's own steps on a few examples. The checks before took `opening_seconds`."""
+    now = partial(clock, job.network.device)
+    data = TrainingSet.of(whole.source, whole.jacobian, whole.likelihood, whole.batch_size, False)
+    reading, batches, start = 0.0, 0, now()
+    for batches, _ in enumerate(data.read(range(data.n_batches)), 1):
+        reading = now() - start
+        if reading > _TRIAL_SECONDS or batches * data.batch_size >= _MOST_EXAMPLES:
+            break
+    data, start = replace(data, n_batches=batches, solves_mode=whole.solves_mode), now()
+    # A classifier's offset takes only a few examples, and no offset's time grows with the data.
+    origin = (None, []) if data.likelihood.classifies else find_offset(data)
+    found_offset = now()
+    setup = prepare(replace(job, settled={"origin": origin}), data)
+    data, method, flops = setup.data, setup.method, data.jacobian.example_flops
+    seconds = opening_seconds + found_offset - start + (reading + now() - found_offset) / data.share
 
-    prior: str
-    prior_precision: Precision
-    n_samples: int
-    solver: str
-    tolerance: float | None
-    mixed_precision: bool
+    rows, is_rough, start = _DIAGONAL_FLOPS / flops, job.prior != "g", now()
+    find_diagonal = partial(diagonal.estimate, data, seed=0, rough=is_rough, most=rows)
+    hyper = Hyperparameters(data, job.prior, job.prior_precision, find_diagonal)
+    timed = diagonal.rough_share(data) if is_rough else diagonal.share_of_rows(data, rows)
+    seconds += (now() - start) / timed
 
-    def for_other_weights(self) -> "Job":
-        """Return it without a precision that names these weights' layers."""
-        named = isinstance(self.prior_precision, Mapping)
-        return replace(self, prior_precision=None) if named else self
+    few = min(job.n_samples, max(2, _TRIAL_NUMBERS // job.network.size))
+    block = min(method.size.block_rows, max(1.0, _BLOCK_FLOPS / flops))
+    same = {"solver": method.name, "tolerance": method.tolerance, "block rows": block}
+    small = setup.with_options(n_samples=few, settled=same)
+    run = Run(MacKay(small, hyper).problem(), Budget(job.network.device))
+    paces = [_seconds_per_pass(part.advance(0.0), now) / data.share for part in run.parts]
+    samples, mode = (*paces, 0.0)[:2]
+    samples *= _flops_in_a_pass(method) / _flops_in_a_pass(small.method)
+    if hyper.tune_precision and data.likelihood.classifies:  # whose rule takes J v so many times
+        inputs, start = next(data.read([0])).inputs, now()
+        data.jacobian.jvp(inputs, hyper.scale()[None])
+        seconds += (now() - start) / count(inputs) * fitted_rule.products(data, job.n_samples)
+    counts = zip(method.cost.passes, setup.mode_iteration.PASSES, strict=True)
+    fewest, most = (seconds + own * samples + of_mode * mode for own, of_mode in counts)
+    used = run.solver.rows_in_use
+    sizes = (None, None) if used is None else (round(used / data.share), method.size.block_rows)
+    size = data.n_examples, job.network.size, method.name, method.memory / 2**30
+    return method, Estimate(*size, seconds, samples, mode, (fewest, most), *sizes)
 
 
-class Trial:
-    """A fit's own steps on a few of its examples. `whole` is left as it is.
-
-    Making one surveys those examples, which settles the `method`.
-    """
-
-    def __init__(self, whole: TrainingSet, job: Job, resources: Resources) -> None:
-        self._job, self._resources = job, resources
-        data = TrainingSet(whole.source, whole.jacobian, whole.likelihood, False, whole.batch_size)
-        self._data, self._clock = data, partial(clock, data.jacobian.network.device)
-        reading, batches, start = 0.0, 0, self._clock()
-        for batches, _ in enumerate(data.read(range(data.n_batches)), 1):
-            reading = self._clock() - start
-            if reading > _TRIAL_SECONDS or batches * data.batch_size >= _MOST_EXAMPLES:
-                break
-        data.restrict(batches)
-        start = self._clock()
-        if not data.likelihood.classifies:  # a classifier's takes only a few examples
-            data.learnt, data.last = find_offset(data)
-        found_origin = self._clock()
-        preparation.take_survey(data)
-        self._setup = found_origin - start + (reading + self._clock() - found_origin) / data.share
-        self.method = cost.choose(data, job.solver, job.tolerance, job.n_samples, resources)
-
-    def run(self, opening_seconds: float = 0.0) -> Estimate:
-        """Time the rest. The checks took `opening_seconds`, if they are to be counted."""
-        data, job, method = self._data, self._job, self.method
-        weights = data.jacobian.network.size
-        rows, start = _DIAGONAL_FLOPS / data.jacobian.example_flops, self._clock()
-        find_diagonal = partial(diagonal.estimate, data, seed=0, rough=job.prior != "g", most=rows)
-        hyper = Hyperparameters(data, job.prior, job.prior_precision, find_diagonal)
-        timed = (
-            diagonal.share_of_rows(data, rows) if job.prior == "g" else diagonal.rough_share(data)
-        )
-        setup = opening_seconds + self._setup + (self._clock() - start) / timed
-
-        few = min(job.n_samples, max(2, _TRIAL_NUMBERS // weights))
-        block = min(method.size.block_rows, max(1.0, _BLOCK_FLOPS / data.jacobian.example_flops))
-        small = cost.choose(data, method.name, method.tolerance, few, self._resources, block)
-        how = posing.Provenance(
-            small.name, small.tolerance, 0, 0, mixed_precision=job.mixed_precision
-        )
-        budget = Budget(None, None, progress=False)
-        problem = posing.tuned(data, hyper, small, how, budget)[0]
-        found = solve(problem, Options(small, budget, trial_seconds=_TRIAL_SECONDS))
-        samples, mode = (seconds / data.share for seconds in (*found.pass_seconds, 0.0)[:2])
-        samples *= _flops_in_a_pass(method) / _flops_in_a_pass(small)
-        if hyper.tune_precision and data.likelihood.classifies:
-            setup += self._guard_seconds(hyper.scale())
-        counts = zip(method.cost.passes, method.mode_passes, strict=True)
-        fewest, most = (setup + own * samples + of_mode * mode for own, of_mode in counts)
-        return Estimate(
-            data.n_examples,
-            weights,
-            method.name,
-            method.memory / 2**30,
-            setup,
-            samples,
-            mode,
-            (fewest, most),
-            None if found.rows is None else round(found.rows / data.share),
-            None if found.rows is None else method.size.block_rows,
-        )
-
-    def _guard_seconds(self, like: Tensor) -> float:
-        """Time J v, of which the choice of a classifier's rule takes a known number."""
-        data = self._data
-        inputs, start = next(data.read([0])).inputs, self._clock()
-        data.jacobian.jvp(inputs, like[None])
-        each = (self._clock() - start) / count(inputs)
-        return each * fitted_rule.products(data, self._job.n_samples)
+def _seconds_per_pass(steps: Iterator[float], now: Callable[[], float]) -> float:
+    """Time the work after the first yield, which also picks strategies and touches fresh memory."""
+    marks = [(0.0, now())]
+    for passes in steps:
+        marks.append((marks[-1][0] + passes, now()))
+        if marks[-1][1] - marks[1][1] > _TRIAL_SECONDS:
+            break
+    first, last = marks[1 if len(marks) > 2 else 0], marks[-1]
+    # Among examples that the network is sure of, the dual solver may keep no row.
+    return (last[1] - first[1]) / (last[0] - first[0]) if last[0] > first[0] else 0.0
 
 
 def _flops_in_a_pass(method: Method) -> float:
@@ -199,16 +165,10 @@ def estimate(
     'exact'
     """
     likelihood = names.resolve(likelihood, None)
-    check_choice("prior", prior, ("g", "isotropic"))
-    check_solve(solver, n_samples, tolerance)
     network = Network(model, likelihood.paired, output)
-    resources = Resources(Limits(max_memory_gib=max_memory_gib, progress=False), network.device)
+    budget = Budget(network.device, max_memory_gib=max_memory_gib)
+    options = weights, n_samples, solver, tolerance, mixed_precision, 0, prior, prior_precision
+    job = Job(network, likelihood, budget, *options)
     with isolated(network.device):
-        source = open_source(data, network.module)
-        examples = preparation.open_training_set(
-            network, source, likelihood, weights, memory=resources.memory_limit, model=model
-        )
-        check_precision(prior_precision, network)
-        job = Job(prior, prior_precision, n_samples, solver, tolerance, mixed_precision)
-        opened = resources.budget.seconds
-        return Trial(examples, job, resources).run(opened)
+        opened = open_training_set(job, open_source(data, network.module), None, model)
+        return trial(job, opened, budget.seconds)[1]

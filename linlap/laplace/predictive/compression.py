@@ -16,15 +16,14 @@ from linlap.data.batches import split_batch
 from linlap.data.pools import read_pool
 from linlap.data.samplers import chosen_indices
 from linlap.data.sources import reads_by_index
+from linlap.laplace.inference.record import FitRecord
 from linlap.laplace.predictive import surrogate
 from linlap.laplace.predictive.glm import GLMPredictive
-from linlap.laplace.serialisation import FitRecord
 from linlap.likelihoods.targets import along
 from linlap.network.inputs import Inputs, count, joined, take, tensors
-from linlap.network.modes import isolated
 from linlap.prediction import Prediction
 from linlap.runtime import seeding
-from linlap.runtime.precision import full_precision
+from linlap.runtime.precision import full_precision, isolated
 
 INPUTS = 1024  # that are used: many times the features of a small network's last layer
 _FEWEST_INPUTS = 32  # below which no variance can be matched to better than a quarter

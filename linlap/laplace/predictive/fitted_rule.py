@@ -8,7 +8,8 @@ from torch import Tensor
 
 from linlap.calibration import softening
 from linlap.calibration.softening import Baseline
-from linlap.laplace.model.training_set import Examples, TrainingSet
+from linlap.laplace.model.examples import Examples
+from linlap.laplace.model.training_set import TrainingSet
 from linlap.laplace.predictive import midpoints, tails
 from linlap.likelihoods import Likelihood
 from linlap.network.autograd import failure_reason
@@ -87,7 +88,7 @@ def choose(
         # The linear model knows only this data, and the network may know classes that it lacks.
         say = consults * _SAY * data.totals.rarest_class / (data.totals.rarest_class + _FEW_LABELS)
         rule = Rule(say, reach=reach).widened(width)
-    elif likelihood.has_noise and not data.has_operator:
+    elif likelihood.has_noise and not data.likelihood.has_operator:
         dof, factor = tails.dof_and_factor(data, gamma)
         rule = Rule(width=factor**0.5, disagreement=factor * consults, dof=dof)
         return FittedRule(rule, mode, data.learnt, consults, temperature=factor)

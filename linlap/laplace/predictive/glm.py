@@ -1,7 +1,7 @@
 """All that a posterior predicts with, as one value that never changes."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,13 +30,13 @@ from linlap.network.inputs import (
     tensors,
     with_tensors,
 )
-from linlap.network.modes import isolated
 from linlap.network.network import Network
 from linlap.network.replicas import Wrappers
 from linlap.prediction import Prediction
 from linlap.rule import Rule
-from linlap.runtime import processes, transforms
-from linlap.runtime.processes import ALONE, ProcessGroup
+from linlap.runtime import transforms
+from linlap.runtime.precision import isolated
+from linlap.runtime.processes import ALONE, ProcessGroup, joining
 
 _SLOW_FLOPS = 5e8  # in a forward pass, below which exact products take only milliseconds
 
@@ -186,25 +186,25 @@ class GLMPredictive:
             self._jacobians[key] = SharedJacobian(self.network, example)
         return self._jacobians[key]
 
-    def joining(self, distributed: bool | None, *job: Any) -> AbstractContextManager[ProcessGroup]:
-        """Share work with the processes that hold this same posterior."""
-
-        def describe() -> Any:
-            held = self.samples if self.compression is None else self.compression.weight.flatten(1)
-            ends = held[[0, -1], :8].tolist()
-            return self.network.fingerprint, ends, self.temperature, self.spread, self.rule, job
-
-        return processes.joining(describe, self.network.device, distributed)
+    def identity(self) -> tuple[Any, ...]:
+        """Return what processes that share work must agree on."""
+        held = self.samples if self.compression is None else self.compression.weight.flatten(1)
+        ends = held[[0, -1], :8].tolist()
+        return self.network.fingerprint, ends, self.temperature, self.spread, self.rule
 
     @contextmanager
     def held_out(
-        self, data: Any, group: ProcessGroup, progress: bool, mask: str
-    ) -> Iterator[tuple[Iterable[Pair], int]]:
+        self, data: Any, mask: str, progress: bool, distributed: bool | None, *call: Any
+    ) -> Iterator[tuple[Iterable[Pair], int, ProcessGroup]]:
         """Yield the batches of any data that `fit` takes, in its own order, and its size.
 
-        `mask` names that of a graph's nodes.
+        `mask` names that of a graph's nodes. The group is the processes that make the same `call`.
         """
-        with isolated(self.network.device):
+        device = self.network.device
+        with (
+            joining(lambda: (self.identity(), call), device, distributed) as group,
+            isolated(device),
+        ):
             source = open_shared(data, self.network.module, group, self.columns, mask)
             jacobian = self.jacobian(self.network.prepare(source.peek()[0], detach=True))
             fitting = 2**23 // (self.n_samples * jacobian.output_shape.numel())
@@ -212,4 +212,4 @@ class GLMPredictive:
             batches, quiet = source.read(range(len(source))), not (progress and group.leads)
             bar = tqdm(batches, "predicting", len(source), disable=quiet, delay=1)
             with torch.no_grad():
-                yield bar, source.n_examples
+                yield bar, source.n_examples, group

@@ -44,10 +44,8 @@ def calibrate(
     hashes: list[Tensor] = []
     if not labelled and glm.network.takes_joined:  # from which no node can be taken out
         seen = None
-    with (
-        glm.joining(distributed, "calibrate", labelled) as group,
-        glm.held_out(data, group, progress, graphs.VALIDATION) as (batches, n_examples),
-    ):
+    reading = glm.held_out(data, graphs.VALIDATION, progress, distributed, "calibrate", labelled)
+    with reading as (batches, n_examples, group):
         for key, (x, y) in enumerate(batches):
             hashes.append(hash_examples(x, y, None)["seen"])
             if key.bit_count() == 1:  # which spares the predictions of a plain mistake

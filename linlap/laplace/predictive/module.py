@@ -28,10 +28,10 @@ from linlap.network.inputs import (
     tensors,
     with_tensors,
 )
-from linlap.network.modes import isolated, unrounded
 from linlap.network.network import Network
 from linlap.network.signature import ON_ANY_DEVICE
 from linlap.prediction import Prediction
+from linlap.runtime.precision import isolated, unrounded
 
 # Numbers in the largest tangents of one run. On a CPU, more would fall out of the cache.
 _WORKING = {"cpu": 2**20, "cuda": 2**27}

@@ -9,7 +9,7 @@ from linlap.runtime import seeding
 from linlap.solvers.cost import Cost, Size
 from linlap.solvers.interface import Record, Solver, Step, Steps
 from linlap.solvers.methods.nystrom import Sketch, capacity
-from linlap.solvers.operator import GramOperator, Operator
+from linlap.solvers.operator import Operator
 from linlap.solvers.preconditioning import Preconditioner
 
 _VECTORS = 10  # in row space, that a step holds for each column
@@ -29,7 +29,8 @@ class CGSolver(Solver):
     def __init__(self, operator: Operator, tolerance: float) -> None:
         super().__init__(operator, tolerance)
         self._pose()
-        self._sketch = Sketch(len(self._noise))
+        # Without a preconditioner from the model, a sketch of the products gives one.
+        self._given, self._sketch = operator.preconditioner(), Sketch(len(self._noise))
         self._dual = self._noise.new_zeros(len(operator.centres), len(self._noise))
         self._fitted: Tensor | None = torch.zeros_like(self._dual)  # G G'a, where it is known
         self._prior: Tensor | None = None  # G t
@@ -75,7 +76,7 @@ class CGSolver(Solver):
         self._fitted.addcmul_(length, image)
         del residual, image
         step = self._measure(self._fitted)
-        if step.error > target or isinstance(operator, GramOperator):
+        if step.error > target or not operator.explicit:
             return step
         answer = self.solution()
         self._fitted = (yield from operator.matvec(answer)) - self._prior
@@ -84,13 +85,13 @@ class CGSolver(Solver):
 
     def _product(self, duals: Tensor) -> Generator[float, None, Tensor]:
         images = (yield from self.operator.gram_matvec(duals)).double()
-        if not isinstance(self.operator, GramOperator):
+        if self._given is None:
             self._sketch.add(duals, images)
         return images
 
     def _preconditioner(self) -> Generator[float, None, Preconditioner]:
-        if isinstance(self.operator, GramOperator):
-            return self._last[0] if self._last else self.operator.preconditioner()
+        if self._given is not None:
+            return self._given
         if not len(self._sketch):
             shape = (min(_RANDOM_VECTORS, self._sketch.capacity), len(self._noise))
             yield from self._product(seeding.normal(shape, self._noise, "sketch"))
@@ -102,16 +103,14 @@ class CGSolver(Solver):
         return (self._targets - fitted).sub_(self._prior)
 
     def _measure(self, fitted: Tensor) -> Step:
+        assert self._prior is not None
         operator, noise, misses = self.operator, self._noise, self._misses(fitted)
         self.misfit.zero_().index_add_(1, self._groups, (misses.square() / noise).to(self.misfit))
         # The squared residual is twice the duality gap, which bounds the squared error.
         squared_error = misses.addcmul_(noise, self._dual, value=-1).square_() @ noise.reciprocal()
-        sizes = dot(self._dual, fitted)
-        assert self._prior is not None
-        if isinstance(operator, GramOperator):  # whose centres are a part of the answer
-            sizes = dot(operator.centres + self._dual, fitted + self._prior)
-        sizes = sizes[:, 0].clamp(min=0) + operator.known_dimension
-        return Step(self.relative(squared_error, sizes))
+        return Step(
+            self.relative(squared_error, operator.dual_sizes(self._dual, fitted, self._prior))
+        )
 
     def solution(self) -> Tensor:
         if self._answer is None:

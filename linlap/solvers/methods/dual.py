@@ -10,7 +10,7 @@ from linlap.solvers.interface import Record, Solver, Statistics, Step, Steps
 from linlap.solvers.methods import deflation
 from linlap.solvers.methods.averaging import TailAverage, contraction
 from linlap.solvers.methods.deflation import Deflation
-from linlap.solvers.operator import GramOperator, Operator
+from linlap.solvers.operator import Operator
 from linlap.solvers.rows import HeldRows
 
 # Rows whose |g|^2 / noise is below this are thinned, at the default tolerance. The error that
@@ -77,11 +77,10 @@ class DualSolver(Solver):
 
     def advance(self, target: float) -> Steps:
         operator, self.resumable = self.operator, False  # no record holds a part of a sketch
-        explicit = not isinstance(operator, GramOperator)
         if (self._retuned or not self._sweeps) and self._pending.all():
             self._include(operator.row_ids(self._thinning))
         count = self.rows_in_use = len(self._ids)
-        if explicit and operator.exact_grams and (directions := self._wanted_directions(count)):
+        if directions := self._wanted_directions(count):
             blocks = operator.blocks(self._ids, self._thinning, 0)
             factor = yield from deflation.sketch(operator, blocks, count, directions)
             self._sketched, self._slow = directions, 0.0
@@ -92,7 +91,7 @@ class DualSolver(Solver):
         for block in operator.blocks(pending, self._thinning, self._sweeps):
             rows = self._update(block)
             done += rows
-            if explicit:
+            if operator.explicit:
                 self._tail.add(self._iterate, done / count)
             else:
                 self._tail.follow(self._iterate, rows / count, self._sweeps + done / count)
@@ -101,6 +100,8 @@ class DualSolver(Solver):
 
     def _wanted_directions(self, rows: int) -> int:
         """Return the rank of the `Deflation` to find now, or zero."""
+        if not (self.operator.explicit and self.operator.exact_grams):
+            return 0
         weights = self._iterate.shape[1]
         directions = deflation.rank(weights, is_first=not self._sketched)
         if self._sketched:
@@ -213,9 +214,9 @@ class DualSolver(Solver):
     def solution(self) -> Tensor:
         return self._tail.value
 
-    def statistics(self) -> Statistics:
+    def statistics(self, answers: Tensor | None = None) -> Statistics:
         # Averaging would shrink an early estimate of gamma.
-        return self.estimated(self._iterate if self._deflation is None else self.solution())
+        return super().statistics(self._iterate if self._deflation is None else answers)
 
     def retune(self, operator: Operator, ratio: Tensor) -> bool:
         # z - t hardly depends on the prior's overall size, so a makes up for that.

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from linlap.solvers.cost import Cost, Size
 from linlap.solvers.interface import Record, Solver, Statistics, Step, Steps
-from linlap.solvers.methods.conjugate_mode import ConjugateMode
 from linlap.solvers.operator import Operator
 from linlap.solvers.preconditioning import noisy_factor
 from linlap.solvers.rows import BACKLOG, HeldRows, Reduced
@@ -20,7 +19,7 @@ class ExactSolver(Solver):
     The answer is checked by its residual, and each further step refines it.
     """
 
-    ATOMIC = True
+    ATOMIC = FACTORISES = True
     TOLERANCE = MEAN_TOLERANCE = 0.005
     BEARABLE_ROUNDING = 0.0
 
@@ -41,7 +40,7 @@ class ExactSolver(Solver):
         kept = min(size.rows, size.groups * width)
         reduction = 8 * size.rows * width**2 if kept < size.rows else 0
         solves = 6 * size.rounds * kept**2 * (width + kept / 3)
-        reading = size.rows * size.row_flops + ConjugateMode.PASSES[1] * size.mode_flops
+        reading = size.rows * size.row_flops + size.mode_flops
         held = 3 * min(size.rows, BACKLOG * kept) * width + 3 * kept**2 + 3 * size.rows
         block = 2 * size.itemsize * min(size.block_rows, size.rows) * size.weights
         # It has no answer until every row is read, which with dense outputs takes many products.
@@ -89,10 +88,10 @@ class ExactSolver(Solver):
     def covariance(self, vectors: Tensor) -> Tensor:
         return (vectors - vectors.double() @ self._whitened.T @ self._whitened).to(vectors)
 
-    def statistics(self) -> Statistics:
+    def statistics(self, answers: Tensor | None = None) -> Statistics:
         rows, shares = self._rows, self._whitened.square().sum(0)
         if not isinstance(rows, Reduced) or self.factor is None:
-            return super().statistics()
+            return super().statistics(answers)
         freedom = rows.counts - shares.sum()
         if len(rows.counts) > 1:
             leverage = 1 - rows.noise * torch.cholesky_inverse(self.factor).diagonal()

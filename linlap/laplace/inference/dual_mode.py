@@ -1,16 +1,19 @@
 """A softmax's mode, by stochastic dual ascent."""
 
 import math
+from itertools import chain, islice, repeat
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from linlap.laplace.ggn.operator import GGNOperator
+from linlap.laplace.inference.logits import LEAST_NORM, Logits, residuals
 from linlap.runtime import seeding
-from linlap.solvers.interface import Iteration, Record, Step, Steps
-from linlap.solvers.labels import LEAST_NORM, TINY, Labels, Logits, residuals
+from linlap.runtime.precision import TINY
+from linlap.solvers.interface import Iteration, Record, Solver, Step, Steps
 from linlap.solvers.methods.averaging import TailAverage, contraction
-from linlap.solvers.operator import Operator
 
 # Examples of one class move each other's logits, which shortens a step that they share. Those that
 # the network is sure of hardly move. So a step's curvature adds up to this much for each class.
@@ -49,16 +52,21 @@ class DualMode(Iteration):
     PASSES = (2, 6)  # of a tuned fit: few and many
     resumable = True
 
-    def __init__(self, operator: Operator, labels: Labels) -> None:
-        self._labels, self._peers, self._start = labels, operator.peers, labels.start
+    def __init__(self, operator: GGNOperator, solver: Solver) -> None:
+        assert operator.mode_start is not None
+        self._operator, self._start = operator, operator.mode_start.to(operator.centres)
+        shape, likelihood = operator.data.jacobian.output_shape, operator.data.likelihood
+        logits = likelihood.to_classes(torch.empty(1, *shape, device="meta")).shape
+        self._one_position_each = operator.data.totals.all_observed and logits.numel() == logits[-1]
         self._total = self._start.clone()  # J' times the duals
         self._pulled = torch.empty_like(self._total)
         self._anchor = self._before = self._start
         self._tail = TailAverage(self._before)
         self._pull = 0.0
-        self._none = self._total.new_zeros(0, labels.n_classes)
+        self._none = self._total.new_zeros(0, logits[-1])
         self._duals = [self._none] * operator.n_batches
-        self._threshold: float | None = 0.0  # of this sweep's lottery; None until it is set
+        self._subsamples = False  # whether this sweep draws a lottery
+        self._threshold = 0.0  # the size of a dual from which its example is sure to win it
         # How far a change in the duals moves their own logits: a running mean of |J'd|^2 / |d|^2.
         self._stiffness = self._total.new_ones(())
         self._sweeps = 0
@@ -80,15 +88,18 @@ class DualMode(Iteration):
         return torch.lerp(self._total, self._anchor, share, out=self._pulled)
 
     def advance(self, target: float) -> Steps:
-        count, peers = len(self._duals), self._peers
-        size = _STEP_CURVATURE * self._labels.n_classes / self._labels.mean_curvature
-        size = max(_FEWEST_EXAMPLES, size)
-        lottery = self._lottery(target)
-        for batch in self._labels.own_batches(self._sweeps, list(self._visited), self._notes):
+        operator, data, peers = self._operator, self._operator.data, self._operator.peers
+        mean_curvature = float(data.totals.curvature.sum()) / data.n_examples
+        size = max(_FEWEST_EXAMPLES, _STEP_CURVATURE * self._none.shape[1] / mean_curvature)
+        count, lottery, done = len(self._duals), self._lottery(target), set(self._visited)
+        pending = [index for index in operator.order_of(self._sweeps) if index not in done]
+        own = (Logits(operator, x, data.own_jacobian, self._notes) for x in data.read_own(pending))
+        # A process that has run out of batches still takes part in the others' steps.
+        for batch in islice(chain(own, repeat(None)), max(map(len, data.shares(pending)))):
             duals, parts = self._parts(batch, size, lottery) if batch else (self._none, [])
-            turns = peers.poll([batch.index, len(parts)] if batch else None)
+            turns = peers.poll([batch.examples.index, len(parts)] if batch else None)
             visited = self._visited + [turn[0] for turn in turns if turn]
-            if not self._sweeps and not self._labels.first_new:
+            if not self._sweeps and not operator.first_new:
                 # The first examples would keep huge duals, and make |m| too large. If they stood
                 # for all the data, they would keep tiny ones, and make it too small. So the prior
                 # grows as the root of the data seen, as in dual averaging (Xiao, 2010). That is a
@@ -110,10 +121,10 @@ class DualMode(Iteration):
 
     def _lottery(self, target: float) -> Lottery:
         """Return, by batch, the examples to visit and how many each stands for. Empty means all."""
-        if self._threshold == 0 or not self._labels.one_position_each:
+        if not (self._subsamples and self._one_position_each):
             return []
         sizes = torch.cat([dual.abs().sum(-1) for dual in self._duals]).cpu()
-        if self._threshold is None:
+        if not self._visited:
             self._threshold = max(min(target, _THINNING) * float(sizes.mean()), TINY)
         chances = (sizes / self._threshold).clamp(_LEAST_CHANCE, 1)
         generator = seeding.generator("mode's lottery", self._sweeps)
@@ -128,9 +139,9 @@ class DualMode(Iteration):
         self, batch: Logits, size: float, lottery: Lottery
     ) -> tuple[Tensor, list[tuple[Logits, Tensor, Tensor]]]:
         """Return a batch's duals, and each step's examples, positions and weights in the sums."""
-        duals = self._duals[batch.index].clone()
+        duals = self._duals[batch.examples.index].clone()
         if lottery:
-            places, weights = lottery[batch.index]
+            places, weights = lottery[batch.examples.index]
             parts = list(batch.take(places).split(size)) if len(places) else []
         else:
             parts = [part for part in batch.split(size) if len(part.counts)]
@@ -140,20 +151,21 @@ class DualMode(Iteration):
                 duals.new_ones(len(duals)),
             )
         sizes = [len(part.counts) for part in parts]
-        if not parts:
-            return duals, []
-        return duals, list(
+        steps = (
             zip(parts, places.split(sizes), weights[:, None].split(sizes), strict=True)
+            if parts
+            else ()
         )
+        return duals, list(steps)
 
     def _first_dual(self, batch: Logits) -> Tensor:
-        if batch.index >= self._labels.first_new:
+        if batch.examples.index >= self._operator.first_new:
             return torch.zeros_like(batch.counts)
         return residuals(batch.at(self._start), batch.counts)
 
     def _update(self, batch: Logits | None, dual: Tensor, stands_for: Tensor) -> Tensor:
         """Take one step, with the other processes, and return the batch's new duals."""
-        peers, damping = self._peers, 1 + self._pull
+        peers, damping = self._operator.peers, 1 + self._pull
         counts = batch.counts if batch else dual
         logits = batch.at(self._weights()) if batch else dual
         log_probs = logits.log_softmax(-1)
@@ -194,7 +206,7 @@ class DualMode(Iteration):
         norm = max(float(average.norm()), LEAST_NORM)
         error, untouched = bound / norm, math.sqrt(2 * max(skipped, 0)) / norm
         # If the skipped examples matter after all, the next sweep visits every one.
-        self._threshold = None if untouched < target / 2 else 0.0
+        self._subsamples = untouched < target / 2
         wanted = _PULL * float(self._stiffness) * curvature / positions
         wanted = wanted if wanted >= _LEAST_DAMPING else 1.0
         self._pull = max(wanted, (1 + self._pull) / _PULL_DECAY) - 1
@@ -212,7 +224,7 @@ class DualMode(Iteration):
     def solution(self) -> Tensor:
         return self._tail.value[None]
 
-    def retune(self, operator: Operator, ratio: Tensor) -> bool:
+    def retune(self, operator: Any, ratio: Tensor) -> bool:
         # |m|^2 follows about the root of the precision, so rescale the duals to give that.
         # A belief that this makes negative comes back at its next line search.
         growth = ((self._total * ratio).norm() / self._total.norm()).nan_to_num(1.0)
@@ -221,7 +233,7 @@ class DualMode(Iteration):
             weights * ratio / shrink for weights in (self._total, self._anchor, self._before)
         )
         self._duals = [dual / shrink for dual in self._duals]
-        self._labels, self._tail = operator.labels() or self._labels, TailAverage(self._before)
+        self._operator, self._tail = operator, TailAverage(self._before)
         return True
 
     def record(self) -> Record:
@@ -235,6 +247,7 @@ class DualMode(Iteration):
             "sweeps": self._sweeps,
             "gap": self._gap,
             "notes": self._notes,
+            "subsamples": self._subsamples,
             "threshold": self._threshold,
             "sweep": [self._visited, self._sums, self._tail.value, self._tail.count],
         }
@@ -245,7 +258,7 @@ class DualMode(Iteration):
         )
         self._duals, self._pull, self._sweeps = record["duals"], record["pull"], record["sweeps"]
         self._gap, self._notes = record["gap"], record["notes"]
-        self._threshold = record["threshold"]
+        self._subsamples, self._threshold = record["subsamples"], record["threshold"]
         self._visited, self._sums, tail, count = record["sweep"]
         self._tail = TailAverage(tail, count)
 

@@ -1,14 +1,21 @@
-"""The size of a network's problem, from which each solver states its cost."""
+"""What a call asks for, and the size of its problem, from which each solver states its cost."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from linlap.laplace.ggn import factored_rows
+from linlap.laplace.inference.conjugate_mode import ConjugateMode
+from linlap.laplace.model.prior import Precision
 from linlap.laplace.model.training_set import TrainingSet
+from linlap.likelihoods import Likelihood
+from linlap.network.network import Network
+from linlap.solvers import registry
+from linlap.solvers.budget import Budget
 from linlap.solvers.cost import Size
+from linlap.solvers.interface import Record
 from linlap.solvers.registry import Method
-from linlap.solvers.resources import Resources
 
 # Numbers in a block of rows, past which it falls out of the cache or crowds the device.
 _BLOCK_NUMBERS = {"cpu": 25_000_000, "cuda": 2_000_000_000}
@@ -29,13 +36,51 @@ _MANY_BATCHES = 16
 _NOISELESS = 1e3
 
 
-def _speed(data: TrainingSet) -> float:
-    return _FLOPS_PER_SECOND.get(data.jacobian.network.device.type, _FLOPS_PER_SECOND["cpu"])
+@dataclass(frozen=True, eq=False)
+class Job:
+    """The arguments of `fit`, or those that a posterior goes on with."""
 
+    network: Network
+    likelihood: Likelihood
+    budget: Budget
+    weights: Any
+    n_samples: int
+    solver: str
+    tolerance: float | None
+    mixed_precision: bool
+    seed: int = 0
+    prior: str = "g"
+    prior_precision: Precision = None
+    # What an earlier call has decided, by the names in a state file. A resumed fit thus keeps the
+    # choices that followed from the memory that was free.
+    settled: Record = field(default_factory=dict)
 
-def seconds(data: TrainingSet, method: Method) -> float:
-    """Return the counted time of the samples' solve, which is good only for its order of size."""
-    return method.cost.flops / _speed(data)
+    def __post_init__(self) -> None:
+        registry.check_choice("prior", self.prior, ("g", "isotropic"))
+        registry.check_solve(self.solver, self.n_samples, self.tolerance)
+
+    def method(self, data: TrainingSet, guess_rows: bool = False) -> Method:
+        """Return the method to use, or refuse what cannot fit.
+
+        Unless `guess_rows`, no row counts until the data is read, so no job is refused in error.
+        """
+        size = _size(data, self.n_samples)
+        if guess_rows:  # thinning leaves a classifier about a row for each example
+            size = replace(
+                size, kept_rows=data.n_examples if data.likelihood.classifies else size.rows
+            )
+        sizes = [
+            replace(size, block_rows=rows, row_numbers=numbers)
+            for rows, numbers in _blocks(data, size.columns)
+            if rows <= self.settled.get("block rows", math.inf)
+        ]
+        remedy = (
+            f"Lower n_samples from {self.n_samples}, or select fewer than these {size.weights:,} "
+            "weights, as with weights='last_layer'."
+        )
+        solver = self.settled.get("solver", "auto") if self.solver == "auto" else self.solver
+        tolerance = self.tolerance or self.settled.get("tolerance")
+        return registry.choose(solver, tolerance, sizes, self.budget, remedy)
 
 
 def _size(data: TrainingSet, n_samples: int) -> Size:
@@ -48,15 +93,16 @@ def _size(data: TrainingSet, n_samples: int) -> Size:
     if data.likelihood.classifies and data.solves_mode:
         numbers += 3 * data.n_outputs
     itemsize, product = jacobian.network.dtype.itemsize, _PRODUCT_PASSES * jacobian.example_flops
-    few_measurements = data.has_operator and data.n_batches < _MANY_BATCHES
+    few_measurements = data.likelihood.has_operator and data.n_batches < _MANY_BATCHES
     totals = data.totals
     product_flops = data.n_examples * columns * product
+    speed = _FLOPS_PER_SECOND.get(jacobian.network.device.type, _FLOPS_PER_SECOND["cpu"])
     return Size(
         rows=data.n_rows,
         kept_rows=data.totals.typical_rows,
         weights=weights,
         columns=columns,
-        groups=data.n_groups,
+        groups=len(data.totals.curvature),
         itemsize=itemsize,
         explicit=True,
         block_rows=1,
@@ -65,11 +111,11 @@ def _size(data: TrainingSet, n_samples: int) -> Size:
         spare_bytes=_SPARE_BYTES,
         row_flops=product + _WRITING_FLOPS * weights,
         product_flops=product_flops,
-        mode_flops=data.n_examples * product if data.likelihood.classifies else 0,
+        mode_flops=data.likelihood.classifies * ConjugateMode.PASSES[1] * data.n_examples * product,
         rounds=_ROUNDS,
         stiff=few_measurements,
         noiseless=bool((totals.squared_response > _NOISELESS * totals.squared_residual).any()),
-        product_seconds=product_flops / _speed(data),
+        product_seconds=product_flops / speed,
     )
 
 
@@ -91,31 +137,3 @@ def _blocks(data: TrainingSet, columns: int) -> Iterator[tuple[int, int | None]]
     while rows:
         yield rows, None
         rows //= 2
-
-
-def choose(
-    data: TrainingSet,
-    solver: str,
-    tolerance: float | None,
-    n_samples: int,
-    resources: Resources,
-    most_rows: float = math.inf,
-    guess_rows: bool = False,
-) -> Method:
-    """Return the method to use, with at most so many rows in a block, or refuse what cannot fit.
-
-    Unless `guess_rows`, no row counts before the survey, so that no job is refused in error.
-    """
-    size = _size(data, n_samples)
-    if guess_rows:  # thinning leaves a classifier about a row for each example
-        size = replace(size, kept_rows=data.n_examples if data.likelihood.classifies else size.rows)
-    sizes = [
-        replace(size, block_rows=rows, row_numbers=numbers)
-        for rows, numbers in _blocks(data, size.columns)
-        if rows <= most_rows
-    ]
-    remedy = (
-        f"Lower n_samples from {n_samples}, or select fewer than these {size.weights:,} weights, "
-        "as with weights='last_layer'."
-    )
-    return resources.choose(solver, tolerance, sizes, remedy)

@@ -1,15 +1,17 @@
 """A softmax's mode to a high accuracy, for problems small enough for the dense solver."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-from linlap.solvers.interface import Iteration, Record, Step, Steps
-from linlap.solvers.labels import LEAST_NORM, TINY, Labels, residuals
-from linlap.solvers.operator import Operator
-from linlap.solvers.preconditioning import Preconditioner
+from linlap.laplace.ggn.operator import GGNOperator
+from linlap.laplace.inference.logits import LEAST_NORM, Logits, residuals
+from linlap.runtime.precision import TINY
+from linlap.solvers.interface import Iteration, Record, Solver, Step, Steps
 
 
 class ConjugateMode(Iteration):
@@ -20,19 +22,24 @@ class ConjugateMode(Iteration):
 
     PASSES = (20, 100)
 
-    def __init__(self, operator: Operator, labels: Labels, precondition: Preconditioner) -> None:
-        self._labels, self._n_batches = labels, operator.n_batches
-        self._precondition = precondition
-        self._answer = torch.zeros_like(labels.start)
+    def __init__(self, operator: GGNOperator, solver: Solver) -> None:
+        assert operator.mode_start is not None
+        self._operator, self._precondition = operator, solver.covariance
+        self._direction = operator.mode_start.to(operator.centres)
+        self._answer = torch.zeros_like(self._direction)
         self._logits = self._answer.new_zeros(0)
         self._descent = torch.zeros_like(self._answer)
-        self._direction = labels.start
         self._decrement = math.inf
 
+    def _batches(self) -> Iterator[Logits]:
+        operator, data = self._operator, self._operator.data
+        batches = data.read(operator.order_of(0))
+        return (Logits(operator, x, data.jacobian, {"trusted": False}) for x in batches)
+
     def advance(self, target: float) -> Steps:
-        count, parts, all_counts, offsets = self._n_batches, [], [], []
-        for batch in self._labels.batches():
-            parts.append(batch.slopes(self._direction))
+        count, parts, all_counts, offsets = self._operator.n_batches, [], [], []
+        for batch in self._batches():
+            parts.append(batch.jvp(self._direction))
             if not len(self._logits):
                 offsets.append(batch.at(self._answer))
             all_counts.append(batch.counts)
@@ -44,7 +51,7 @@ class ConjugateMode(Iteration):
 
         descent = -answer
         gradients = residuals(logits, counts).split([len(part) for part in parts])
-        for batch, gradient in zip(self._labels.batches(), gradients, strict=True):
+        for batch, gradient in zip(self._batches(), gradients, strict=True):
             descent += batch.vjp(gradient)
             yield 0.5 / count
         newton = self._precondition(descent)
@@ -72,8 +79,8 @@ class ConjugateMode(Iteration):
     def solution(self) -> Tensor:
         return self._answer[None]
 
-    def retune(self, operator: Operator, ratio: Tensor) -> bool:
-        self._labels, self._answer = operator.labels() or self._labels, self._answer / ratio
+    def retune(self, operator: Any, ratio: Tensor) -> bool:
+        self._operator, self._answer = operator, self._answer / ratio
         self._direction, self._decrement = torch.zeros_like(self._answer), math.inf
         return True
 
