@@ -9,7 +9,6 @@ of u, whatever the label turns out to be.
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from tqdm.auto import tqdm
 from linlap.network.inputs import Inputs, take
 from linlap.prediction import CHUNK, Prediction
 from linlap.runtime import seeding
+from linlap.runtime.arguments import check_whole
 from linlap.runtime.precision import full_precision
 
 _HELD = 2**24  # numbers kept of the pool, 64 MiB, before it is cut to its best inputs
@@ -48,8 +48,7 @@ def acquire(
     progress: bool,
 ) -> Tensor:
     """Return the places of `n` inputs, best first. `batches` yields (places, inputs)."""
-    if not isinstance(n, Integral) or n < 1:
-        raise ValueError(f"n must be a whole number, at least 1; got {n!r}.")
+    check_whole("n", n, 1)
     held: list[_Candidates] = []
     rows, numbers, step = 0, 0, 4
     with torch.no_grad(), tqdm(desc="reading the pool", disable=not progress, delay=1) as bar:

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from linlap.arrays import as_tensor
 from linlap.likelihoods import student
 from linlap.likelihoods.targets import match_shape
-from linlap.prediction import Prediction, check_level
+from linlap.prediction import Prediction
+from linlap.runtime.arguments import check_rate, check_whole
 
 __all__ = ["coverage", "log_likelihood", "psnr"]
 
@@ -29,8 +30,7 @@ def log_likelihood(prediction: Prediction, truth: Any, patch: int = 1) -> float:
     -0.919
     """
     errors = _errors(prediction.centre, truth)
-    if not isinstance(patch, int) or patch < 1:
-        raise ValueError(f"patch is a side in pixels, at least 1; got {patch!r}.")
+    check_whole("patch", patch, 1)
     spreads = prediction.predictive_variance.detach().cpu().double().sqrt()
     if not spreads.all():
         raise ValueError(
@@ -64,7 +64,7 @@ def coverage(prediction: Prediction, truth: Any, level: float = 0.9) -> float:
     >>> coverage(prediction, image + torch.arange(4))
     0.5
     """
-    check_level(level)
+    check_rate("level", level, 0.9)
     half_widths = (
         student.quantile((1 + level) / 2, prediction.dof)
         * prediction.predictive_variance.cpu().sqrt()

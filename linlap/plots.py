@@ -59,6 +59,11 @@ def _axes(axes: Axes | None, title: str, x: str, y: str) -> Axes:
     return axes
 
 
+def _with_legend(axes: Axes, title: str | None = None) -> Axes:
+    axes.legend(frameon=False, title=title)
+    return axes
+
+
 def reliability(evaluation: Evaluation, axes: Axes | None = None) -> Axes:
     """Draw accuracy against confidence. A calibrated classifier follows the diagonal."""
     if "ece" not in evaluation.linlap:
@@ -77,8 +82,7 @@ def reliability(evaluation: Evaluation, axes: Axes | None = None) -> Axes:
             marker=".",
             **_style(column, detail),
         )
-    axes.legend(frameon=False)
-    return axes
+    return _with_legend(axes)
 
 
 def coverage(evaluation: Evaluation, axes: Axes | None = None) -> Axes:
@@ -99,8 +103,7 @@ def coverage(evaluation: Evaluation, axes: Axes | None = None) -> Axes:
         shares = sums["binned level"].sum(0).cumsum(0)[:-1] / sums["count"].sum()
         detail = f"{getattr(evaluation, column)['coverage']:.3f} at 0.9"
         axes.plot(levels, shares, marker=".", **_style(column, detail))
-    axes.legend(frameon=False)
-    return axes
+    return _with_legend(axes)
 
 
 def error_against_deviation(evaluation: Evaluation, axes: Axes | None = None) -> Axes:
@@ -123,8 +126,7 @@ def error_against_deviation(evaluation: Evaluation, axes: Axes | None = None) ->
         deviation, error = (totals[:, :2] / totals[:, 2:]).sqrt().T
         axes.plot(deviation, error, marker=".", **_STYLES[column])
     axes.axline((0, 0), slope=1, linestyle=":", color="black", linewidth=1)
-    axes.legend(frameon=False)
-    return axes
+    return _with_legend(axes)
 
 
 def joint_scores(evaluation: Evaluation, axes: Axes | None = None, views: bool = False) -> Axes:
@@ -140,8 +142,7 @@ def joint_scores(evaluation: Evaluation, axes: Axes | None = None, views: bool =
         errors = [score.error for score in scores.values()]
         axes.errorbar(list(scores), list(scores.values()), errors, marker=".", **_STYLES[column])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend(frameon=False)
-    return axes
+    return _with_legend(axes)
 
 
 def tuning(history: Sequence[Any], axes: Axes | None = None) -> Axes:
@@ -164,8 +165,7 @@ def tuning(history: Sequence[Any], axes: Axes | None = None) -> Axes:
         ]
         axes.set(xticklabels=labels, xlabel="round, and its prior precision")
     axes.set_ylim(bottom=0)
-    axes.legend(frameon=False)
-    return axes
+    return _with_legend(axes)
 
 
 def risk_coverage(evaluation: Evaluation, axes: Axes | None = None) -> Axes:
@@ -174,8 +174,7 @@ def risk_coverage(evaluation: Evaluation, axes: Axes | None = None) -> Axes:
     for column, (coverage, risk) in robustness.risk_coverage(evaluation).items():
         detail = f"area {risk.nanmean():.4f}"
         axes.plot(coverage, risk, **_style(column, detail))
-    axes.legend(frameon=False)
-    return axes
+    return _with_legend(axes)
 
 
 def roc(detections: Mapping[str, robustness.Detection], axes: Axes | None = None) -> Axes:
@@ -184,8 +183,7 @@ def roc(detections: Mapping[str, robustness.Detection], axes: Axes | None = None
     for name, found in detections.items():
         detail = f"{found.auroc:.3f}"
         axes.plot(found.false_positive_rate, found.true_positive_rate, **_style(name, detail))
-    axes.legend(frameon=False, title="AUROC")
-    return axes
+    return _with_legend(axes, "AUROC")
 
 
 def nll_under_shift(
@@ -198,5 +196,4 @@ def nll_under_shift(
         axes.errorbar(
             list(shifted[kind]), scores, [s.error for s in scores], marker=".", **_STYLES[column]
         )
-    axes.legend(frameon=False)
-    return axes
+    return _with_legend(axes)

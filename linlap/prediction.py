@@ -14,10 +14,11 @@ from torch.nn import functional as F
 from linlap.arrays import Columns, as_tensor
 from linlap.likelihoods import Likelihood, ood, student
 from linlap.likelihoods.base import TargetDistribution
-from linlap.likelihoods.decisions import HeldOut, check_rate, warn_if_nothing_is_accepted
+from linlap.likelihoods.decisions import HeldOut, warn_if_nothing_is_accepted
 from linlap.likelihoods.targets import along
 from linlap.rule import Rule
 from linlap.runtime import seeding, transforms
+from linlap.runtime.arguments import check_rate
 from linlap.runtime.precision import full_precision
 
 N_DRAWS = 1024
@@ -162,7 +163,7 @@ class Prediction:
             return self.mean + self.deviations
         deviations = self.predictive_deviations
         scales = student.scales(len(deviations), self.dof, deviations)
-        return self.centre + scales.view(-1, *[1] * self.mean.ndim) * deviations
+        return self.centre + along(scales, -deviations.ndim) * deviations
 
     @property
     def centre(self) -> Tensor:
@@ -263,7 +264,7 @@ class Prediction:
             return repeat(self.temperature)
         sizes = list(map(len, self.tables()))
         squares = student.scales(sum(sizes), self.dof, self.mean).square()
-        return (self.temperature * squares).view(-1, *[1] * ndim).split(sizes)
+        return along(self.temperature * squares, -1 - ndim).split(sizes)
 
     def interval(
         self, level: float = 0.9, conformal: bool = False, *, simultaneous: bool = False
@@ -284,7 +285,7 @@ class Prediction:
         >>> [end.shape for end in prediction.interval(0.9, conformal=True)]
         [torch.Size([2, 1]), torch.Size([2, 1])]
         """
-        check_level(level)
+        check_rate("level", level, 0.9)
         targets = self.distribution
         if conformal:
             return targets.conformal_interval(self.held_out.conformal(level, simultaneous))
@@ -400,7 +401,3 @@ class Prediction:
             return table
         scales = student.scales(len(table), self.dof, table)[:, None]
         return torch.cat([scales * table[:, :-2], table[:, -2:]], dim=1)
-
-
-def check_level(level: float) -> None:
-    check_rate("level", level, 0.9)

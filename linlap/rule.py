@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from linlap.likelihoods import Likelihood, student
+from linlap.likelihoods.targets import along
 
 # Of the t. With fewer its variance says little about it, and with more it is as good as normal.
 LEAST_DOF, MOST_DOF = 3.0, 1e4
@@ -69,9 +70,9 @@ class Rule:
         if likelihood.classifies:
             noise = _logit_noise(outputs + self.blend * gap, gap, len(samples), likelihood)
         elif self.dof is None:
-            noise = -_signs(len(samples), 1, gap)[0].view(-1, *[1] * gap.ndim) * gap
+            noise = -along(_signs(len(samples), 1, gap)[0], -samples.ndim) * gap
         else:
-            noise = student.normal_scores(len(samples), gap).view(-1, *[1] * gap.ndim) * gap
+            noise = along(student.normal_scores(len(samples), gap), -samples.ndim) * gap
         return found + math.sqrt(self.disagreement) * noise
 
 

@@ -11,13 +11,13 @@ from torch.nn import functional as F
 import linlap
 from linlap import models
 from linlap.data.sources import open_source
-from linlap.data.weights import read_weights
 from linlap.laplace.inference.job import Job
 from linlap.laplace.inference.mackay import MacKay
 from linlap.laplace.inference.preparation import open_training_set, prepare
 from linlap.laplace.model import diagonal
 from linlap.laplace.model.prior import Hyperparameters
 from linlap.likelihoods import names
+from linlap.likelihoods.targets import read_weights
 from linlap.network.network import Network
 from linlap.solvers.budget import Budget
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 
 import torch
@@ -150,6 +151,13 @@ class Dispatch:
         found.is_settled = self._log.tries(ROWS, "layer by layer", writes)
         return found if found.is_settled else None
 
+    @cached_property
+    def positions(self) -> dict[str, tuple[int, bool]]:
+        """See `Layerwise.positions`. It is empty if the rows do not come layer by layer."""
+        with suppress(NotImplementedError):
+            return self.layerwise.positions() if self.layerwise else {}
+        return {}
+
     def _demand_examples(self, is_needed: bool = True) -> None:
         if is_needed and self._forward.is_joined:
             raise NotImplementedError("the batch cannot be cut into examples")
@@ -159,14 +167,13 @@ class Dispatch:
         examples = torch.tensor([0, 0, count(self._example) - 1], device=self.gradient.device)
         cotangents = seeding.normal((3, *self._forward.output_shape), self.gradient, "check")
         found = self.gradient.new_empty(3, self._network.size, dtype=dtype)
-        layerwise.write_rows(
-            self._example, examples, cotangents, torch.ones_like(self.gradient), found
-        )
+        slots, ones = self._network.unflatten(found), torch.ones_like(self.gradient)
+        layerwise.write(self._example, examples, cotangents, ones, slots, dtype)
         expected = products.rows_by_loop(self._forward, take(self._example, examples), cotangents)
         slack = 10 * torch.finfo(torch.float32).eps * found.norm()
         return all(
             (rows - expected[name]).norm() <= _AGREEMENT * expected[name].norm() + slack
-            for name, rows in self._network.unflatten(found).items()
+            for name, rows in slots.items()
         )
 
     @cached_property
@@ -187,11 +194,8 @@ class Dispatch:
 
         pays = self._forward.is_heavy and has_bfloat16(network.device)
         may = pays and network.dtype == torch.float32 and self.own_layers
-        return (
-            low
-            if may and self._log.tries(JVP, "bfloat16 if allowed", is_accurate)
-            else network.dtype
-        )
+        is_taken = may and self._log.tries(JVP, "bfloat16 if allowed", is_accurate)
+        return low if is_taken else network.dtype
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -185,7 +185,7 @@ def _mismatch(jacobian: Jacobian, inputs: Inputs, moves: dict[str, Tensor]) -> f
 
     def at(step: float) -> Tensor:
         moved = {name: network.weights[name] + step * move for name, move in moves.items()}
-        return jacobian.at(inputs, network.weights | moved).detach()
+        return jacobian.forward(inputs, network.weights | moved).detach()
 
     sides, here = [], at(0.0)
     for step in _STEPS[network.dtype]:

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial, wraps
+from functools import cached_property, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,6 +21,7 @@ from linlap.network.affine import WIDE_WEIGHT
 from linlap.network.inputs import Inputs, Joined, count, map_tensors, needs_gradient, take
 from linlap.network.network import Network
 from linlap.network.replicas import Wrappers
+from linlap.runtime.precision import TINY
 
 # Activations that one call may hold. On a CPU, larger calls fall out of the cache and slow down.
 _WORKING_BYTES = {"cpu": 2**26, "cuda": 2**31}
@@ -39,7 +40,7 @@ def _with_fallbacks(product: str) -> Callable[[Method], Method]:
     def decorate(method: Method) -> Method:
         @wraps(method)
         def attempt(self: "Jacobian", *args: Any, **kwargs: Any) -> Any:
-            jacobian, others, errors = self, self._dispatch.fallbacks(), []
+            jacobian, others, errors = self, self.dispatch.fallbacks(), []
             while True:
                 try:
                     found = method(jacobian, *args, **kwargs)
@@ -51,9 +52,9 @@ def _with_fallbacks(product: str) -> Callable[[Method], Method]:
                     jacobian = copy.copy(self)
                     if (choices := next(others, None)) is None:
                         raise errors[0] from None
-                    jacobian._dispatch = choices
+                    jacobian.dispatch = choices
             if errors:
-                self._forward.log.give_up(product, "the chosen way", errors[0])
+                self.forward.log.give_up(product, "the chosen way", errors[0])
             return found
 
         return cast(Method, attempt)
@@ -74,15 +75,15 @@ class Jacobian:
         # it maps each activation anew, and the page faults take a quarter of the time.
         torch.empty(_REUSED_BYTES, dtype=torch.uint8, device="cpu")
         example = map_tensors(Tensor.detach, take(example, slice(4)))
-        self._forward = Forward(network, example)
-        self._dispatch = Dispatch(self._forward)
-        self.output_shape = self._forward.output_shape
+        self.forward = Forward(network, example)
+        self.dispatch = Dispatch(self.forward)
+        self.output_shape = self.forward.output_shape
         # The arithmetic in a forward pass of one example, after any frozen trunk.
-        self.example_flops = max(self._forward.flops, 2 * network.size)
-        self.example_bytes = self._forward.saved_bytes(example)
+        self.example_flops = max(self.forward.flops, 2 * network.size)
+        self.example_bytes = self.forward.saved_bytes(example)
         self._head_bytes = self.example_bytes
         if self.has_trunk:
-            self._head_bytes = self._forward.saved_bytes(self._forward.example)
+            self._head_bytes = self.forward.saved_bytes(self.forward.example)
         working = _WORKING_BYTES.get(network.device.type, _WORKING_BYTES["cpu"])
         # The number of (example, weight vector) pairs in one call.
         self.capacity = max(1, int(min(working, memory / 16)) // self.example_bytes)
@@ -93,31 +94,15 @@ class Jacobian:
 
     @property
     def has_trunk(self) -> bool:
-        return isinstance(self._forward.example, Features)
-
-    def fast_dtype(self) -> torch.dtype:
-        """Return bfloat16 where it is faster and accurate enough, or else the network's dtype."""
-        return self._dispatch.fast_dtype
-
-    def verify(self) -> None:
-        """Settle the way for J v now, so that a model without one fails before long work."""
-        self._dispatch.kind  # noqa: B018
-
-    def ways(self) -> dict[str, str]:
-        """For each product taken so far, say how, and why any faster way was not taken."""
-        return self._forward.log.lines()
+        return isinstance(self.forward.example, Features)
 
     def outputs(self, inputs: Inputs) -> Tensor:
-        return self._forward(inputs)
-
-    def at(self, inputs: Inputs, weights: dict[str, Tensor]) -> Tensor:
-        """Return the outputs at other values of the uncertain weights."""
-        return self._forward(inputs, weights)
+        return self.forward(inputs)
 
     def features(self, inputs: Inputs, wrappers: Wrappers | None = None) -> tuple[Inputs, Tensor]:
         """Return the inputs after any frozen trunk, and the outputs."""
         if self.has_trunk or wrappers:
-            return self._forward.features(inputs, wrappers or {})
+            return self.forward.features(inputs, wrappers or {})
         return inputs, self.outputs(inputs)
 
     def predict(
@@ -133,7 +118,7 @@ class Jacobian:
         """
         inputs, outputs = self.features(inputs, wrappers)
         if approximate:
-            return outputs, self.difference(inputs, vectors)
+            return outputs, self.approximate_jvp(inputs, vectors)
         # A large model is given few examples at a time, however many there are in all.
         total = (
             max(count(inputs), len(vectors)) if count(inputs) >= self.capacity else count(inputs)
@@ -141,7 +126,7 @@ class Jacobian:
         is_slow = total * len(vectors) * self.example_flops > _ROUNDING_FLOPS
         if approximate is False or not is_slow:
             return outputs, self.jvp(inputs, vectors)
-        dtype = self.fast_dtype()
+        dtype = self.dispatch.fast_dtype
         # A GPU would wait for the step's length, and may round products to TF32.
         layers = Layers(dtype, merges=dtype == torch.float32 and outputs.is_cpu)
         return outputs, self._jvp(inputs, vectors, layers)
@@ -161,11 +146,11 @@ class Jacobian:
     def _linearised(
         self, inputs: Inputs, layers: Layers | None, weights: dict[str, Tensor] | None = None
     ) -> Linearisation:
-        if needs_gradient(inputs) or not self._dispatch.own_layers:
-            return self._dispatch.kind(self._forward, inputs, None, weights)
+        if needs_gradient(inputs) or not self.dispatch.own_layers:
+            return self.dispatch.kind(self.forward, inputs, None, weights)
         if self._loops(count(inputs)):
-            inputs = self._forward.laid_out(inputs)
-        return Linearisation(self._forward, inputs, layers, weights)
+            inputs = self.forward.laid_out(inputs)
+        return Linearisation(self.forward, inputs, layers, weights)
 
     def jvp(self, inputs: Inputs, vectors: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return J v: (k, weights) -> (k, *outputs.shape)."""
@@ -179,10 +164,10 @@ class Jacobian:
         if few and not is_joined and not needs_gradient(inputs):
             with suppress(NotImplementedError):
                 return self._jvp_in_reverse(inputs, vectors, layers.dtype)
-        width, parts = 1, _parts(total, pairs // 2)
-        if len(vectors) > 1 and not self._loops(parts[0].stop) and self._dispatch.vectorises_jvp:
+        width, parts = 1, equal_parts(total, pairs // 2)
+        if len(vectors) > 1 and not self._loops(parts[0].stop) and self.dispatch.vectorises_jvp:
             width = min(len(vectors), max(math.isqrt(pairs), pairs // total))
-            parts, layers = _parts(total, pairs // width), Layers(layers.dtype)
+            parts, layers = equal_parts(total, pairs // width), Layers(layers.dtype)
         if is_joined:  # every part would run the whole
             width, parts = min(width, max(1, pairs // inputs.size)), [slice(None)]
         found = [self._product(take(inputs, part), layers, vectors, width)[0] for part in parts]
@@ -194,20 +179,20 @@ class Jacobian:
         linearised = self._linearised(inputs, layers)
         found = linearised.jvp(vectors, width)
         if len(vectors) and not needs_gradient(inputs):
-            self._dispatch.confirm(linearised, vectors[0], found[0])
+            self.dispatch.confirm(linearised, vectors[0], found[0])
         return found, linearised
 
     def _jvp_in_reverse(self, inputs: Inputs, vectors: Tensor, dtype: torch.dtype) -> Tensor:
-        layerwise, size = self._dispatch.layerwise, self.network.size
+        layerwise, size = self.dispatch.layerwise, self.network.size
         outputs, pairs = self.output_shape.numel(), self.rows_per_call(inputs)
         is_dear = layerwise is None and outputs * size > self.example_flops
         reason = "whole rows would cost more" if is_dear else ""
-        if not self._forward.log.note(JVP, "reverse mode for few outputs", reason):
+        if not self.forward.log.note(JVP, "reverse mode for few outputs", reason):
             raise NotImplementedError
         if layerwise is None:
             pairs = min(pairs, self._working // vectors[0].nbytes)
         places, found = torch.arange(count(inputs) * outputs, device=vectors.device), []
-        for part in _parts(len(places), pairs - pairs % outputs or pairs):
+        for part in equal_parts(len(places), pairs - pairs % outputs or pairs):
             examples, picks = places[part] // outputs, F.one_hot(places[part] % outputs, outputs)
             cotangents = picks.to(vectors).view(-1, *self.output_shape)
             if layerwise is None:
@@ -217,33 +202,37 @@ class Jacobian:
                 found.append(layerwise.jvp(inputs, examples, cotangents, vectors, dtype))
         return torch.cat(found, dim=1).view(len(vectors), -1, *self.output_shape)
 
-    def difference(self, inputs: Inputs, vectors: Tensor) -> Tensor:
-        """Approximate J v by finite differences, which the first call checks against J v."""
+    def differences(self, inputs: Inputs, vectors: Tensor, centre: Tensor | None = None) -> Tensor:
+        """Approximate J v by a forward pass for each vector, and one for `centre` unless given."""
+        if centre is None:
+            inputs = self.forward.laid_out(inputs)
+            centre = self.forward(inputs, self.network.weights)
+        moves = (self._moved(vector, DIFFERENCE_STEP) for vector in vectors)
+        return torch.stack([(self.forward(inputs, w) - centre) / step for w, step in moves])
+
+    def difference_errors(self, inputs: Inputs, vectors: Tensor) -> Tensor:
+        """Return the relative error of `differences` for each vector."""
+        exact = self.jvp(inputs, vectors).flatten(1)
+        gaps = self.differences(inputs, vectors).flatten(1) - exact
+        return gaps.norm(dim=1) / (exact.norm(dim=1) + TINY)
+
+    def approximate_jvp(self, inputs: Inputs, vectors: Tensor) -> Tensor:
+        """Return `differences`, which the first call checks."""
         if not self._differences_checked:
-            example, some = self._forward.example, vectors[:4]
-            exact = self.jvp(example, some)
-            error = (self._difference(example, some) - exact).norm() / (exact.norm() + 1e-30)
+            error = float(self.difference_errors(self.forward.example, vectors[:4]).mean())
             if not error <= _DIFFERENCE_ERROR:
                 raise ValueError(
-                    f"Finite differences are {float(error):.0%} off for this model. Predict "
-                    "without approximate=True."
+                    f"Finite differences are {error:.0%} off for this model. Predict without "
+                    "approximate=True."
                 )
             self._differences_checked = True
-        return self._difference(inputs, vectors)
-
-    def _difference(self, inputs: Inputs, vectors: Tensor) -> Tensor:
-        inputs = self._forward.laid_out(inputs)
-        centre = self._forward(inputs, self.network.weights)
-        moves = (self._moved(vector, DIFFERENCE_STEP) for vector in vectors)
-        return torch.stack([(self._forward(inputs, w) - centre) / step for w, step in moves])
+        return self.differences(inputs, vectors)
 
     def _moved(self, vector: Tensor, share: float) -> tuple[dict[str, Tensor], Tensor]:
         """Return the weights moved along `vector` by this share of their norm, and the step."""
-        step = share * self._norm / (vector @ vector).sqrt().clamp(min=1e-30)
+        step = share * self._norm / (vector @ vector).sqrt().clamp(min=TINY)
         moves = self.network.unflatten(vector)
-        return {
-            name: x.addcmul(moves[name], step) for name, x in self.network.weights.items()
-        }, step
+        return {n: x.addcmul(moves[n], step) for n, x in self.network.weights.items()}, step
 
     @cached_property
     def _norm(self) -> Tensor:
@@ -282,16 +271,16 @@ class Jacobian:
     def vjp(self, inputs: Inputs, cotangents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return J'u: (k, *outputs.shape) -> (k, weights)."""
         total = count(inputs)
-        self._forward.log.note(VJP, "a backward pass")
-        if len(cotangents) == 1 or self._loops(total) or not self._dispatch.vectorises_vjp:
+        self.forward.log.note(VJP, "a backward pass")
+        if len(cotangents) == 1 or self._loops(total) or not self.dispatch.vectorises_vjp:
             return in_groups(self._linearised(inputs, self._lower(dtype)).vjp, cotangents, 1)
         width = max(1, 2 * self._pairs(inputs) // total)
-        return in_groups(Linearisation(self._forward, inputs).vjp, cotangents, width)
+        return in_groups(Linearisation(self.forward, inputs).vjp, cotangents, width)
 
     @_with_fallbacks(ROWS)
     def rows(self, inputs: Inputs, cotangents: Tensor) -> dict[str, Tensor]:
         """Return u_n' J(x_n) for each example n, as tensors shaped (n, *weight.shape)."""
-        return self._dispatch.rows(self._forward, inputs, cotangents)
+        return self.dispatch.rows(self.forward, inputs, cotangents)
 
     def write_rows(
         self,
@@ -307,45 +296,19 @@ class Jacobian:
         """
         if examples is None:
             examples = torch.arange(len(out), device=out.device)
-        for part in _parts(len(out), self.rows_per_call(inputs)):
-            if (layerwise := self._dispatch.layerwise) is not None:
-                with suppress(NotImplementedError):
-                    layerwise.write_rows(inputs, examples[part], cotangents[part], scale, out[part])
-                    continue
+        for part in equal_parts(len(out), self.rows_per_call(inputs)):
             scales, slots = self.network.unflatten(scale), self.network.unflatten(out[part])
+            if (layerwise := self.dispatch.layerwise) is not None:
+                with suppress(NotImplementedError):
+                    layerwise.write(
+                        inputs, examples[part], cotangents[part], scale, slots, out.dtype
+                    )
+                    continue
             for name, rows in self.rows(take(inputs, examples[part]), cotangents[part]).items():
                 torch.mul(rows, scales[name], out=slots[name])
 
-    @cached_property
-    def positions(self) -> dict[str, tuple[int, bool]]:
-        """See `Layerwise.positions`. It is empty if the rows do not come layer by layer."""
-        with suppress(NotImplementedError):
-            if (layerwise := self._dispatch.layerwise) is not None:
-                return layerwise.positions()
-        return {}
 
-    def factor_rows(
-        self,
-        inputs: Inputs,
-        cotangents: Tensor,
-        scale: Tensor,
-        examples: Tensor,
-        slots: dict[str, Tensor],
-        dtype: torch.dtype,
-        keep: Callable[[int, str, Tensor, Tensor, Tensor], None],
-    ) -> None:
-        """Do `Layerwise.write` in parts. `keep` is also told the first row of each."""
-        layerwise = self._dispatch.layerwise
-        assert layerwise is not None
-        for part in _parts(len(examples), self.rows_per_call(inputs)):
-            own = {name: x[part] for name, x in slots.items()}
-            take_factors = partial(keep, part.start)
-            layerwise.write(
-                inputs, examples[part], cotangents[part], scale, own, dtype, take_factors
-            )
-
-
-def _parts(total: int, most: int) -> list[slice]:
+def equal_parts(total: int, most: int) -> list[slice]:
     """Split `total` items into equal parts of at most this many."""
     size = math.ceil(total / math.ceil(total / max(1, most)))
     return [slice(start, start + size) for start in range(0, total, size)]

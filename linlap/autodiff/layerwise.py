@@ -52,11 +52,6 @@ class Layerwise:
         self._order: list[int] | None = None
         self._in_order: dict[tuple[str, ...], int] = {}  # by graph, the most rows that have passed
 
-    def write_rows(
-        self, inputs: Inputs, examples: Tensor, cotangents: Tensor, scale: Tensor, out: Tensor
-    ) -> None:
-        self.write(inputs, examples, cotangents, scale, self._network.unflatten(out), out.dtype)
-
     def write(
         self,
         inputs: Inputs,

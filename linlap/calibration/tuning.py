@@ -20,8 +20,10 @@ from linlap.likelihoods.decisions import LEVEL, HeldOut, Scored
 from linlap.prediction import Prediction
 from linlap.rule import LEAST_DOF, MOST_DOF, Rule
 from linlap.runtime import seeding
+from linlap.runtime.arguments import check_choice
 
 Labelled = Sequence[tuple[Prediction, Tensor]]
+OBJECTIVES = ("nll", "joint")
 _RANGE = math.log(100)
 # An NLL that only just beats the plain network's on these targets would lose on half of all others.
 _MARGIN = 1.5  # standard errors
@@ -61,11 +63,6 @@ class Calibration:
 
     def applied(self, batches: Labelled) -> Labelled:
         return [(self.of(prediction), y) for prediction, y in batches]
-
-
-def check_objective(objective: str) -> None:
-    if objective not in ("nll", "joint"):
-        raise ValueError(f"objective must be 'nll' or 'joint', not {objective!r}.")
 
 
 def _check_size(batches: Labelled) -> int:
@@ -170,7 +167,7 @@ def tune(batches: Labelled, objective: str = "nll") -> tuple[float, float]:
 
     Both are drawn towards one, the more the fewer targets there are.
     """
-    check_objective(objective)
+    check_choice("objective", objective, OBJECTIVES)
     _check_size(batches)
     found = _tune_spread(batches, objective)
     return found.temperature / batches[0][0].temperature, found.spread

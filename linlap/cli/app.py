@@ -11,18 +11,12 @@ import typer
 
 import linlap
 from linlap.cli import datasets, gp
-from linlap.cli.audit import audit
-from linlap.cli.csv_writer import write_predictions
 from linlap.cli.export import export
-from linlap.cli.loss import read_likelihood
 from linlap.cli.networks import load_network, load_posterior
 from linlap.cli.options import (
-    ByClass,
     Checkpoint,
     Data,
     Device,
-    Error,
-    FalseAlarms,
     Json,
     Limit,
     MaxMinutes,
@@ -31,19 +25,25 @@ from linlap.cli.options import (
     Quiet,
     Samples,
     Saved,
-    Sheet,
     State,
     Tolerance,
     check_output,
     leads,
     option,
     save_fit,
-    writing,
 )
 from linlap.cli.preprocessing import parse_numbers
-from linlap.cli.summary import check_classes, check_compression, describe, tuning_table, with_caveat
+from linlap.cli.sheets import audit, predict
+from linlap.cli.summary import (
+    check_classes,
+    check_compression,
+    describe,
+    read_likelihood,
+    tuning_table,
+    with_caveat,
+)
 from linlap.files import storage
-from linlap.likelihoods.decisions import Guarantees
+from linlap.runtime.arguments import check_choice
 
 _VIEWS: dict[str, Any] = {"auto": "auto", "mirrored": linlap.shifts.mirrored_views, "none": None}
 
@@ -108,7 +108,7 @@ def fit(
     quiet: Quiet = False,
 ) -> None:
     """Fit a posterior to a trained network and its training data."""
-    check_output(out, checkpoint, Path(data), state, classes)
+    check_output(out, checkpoint, data, state, classes)
     if per_layer and prior_precision is not None:
         raise ValueError("--per-layer tunes the precision that --prior-precision fixes. Give one.")
     loss = read_likelihood(likelihood, class_weight, missing)
@@ -201,13 +201,10 @@ def evaluate(
     quiet: Quiet = False,
 ) -> None:
     """Score a posterior, beside the plain network, on held-out data."""
-    if views not in _VIEWS:
-        raise ValueError(f"--views must be one of {list(_VIEWS)}; got {views!r}.")
+    check_choice("--views", views, tuple(_VIEWS))
     if ood and not report:
         raise ValueError("--ood adds a section to the report. Give --report too.")
-    if report:
-        check_output(report, posterior, checkpoint, Path(data))
-    loaded, open_data = load_posterior(posterior, model, checkpoint, device)
+    loaded, open_data = load_posterior(posterior, model, checkpoint, device, report, data)
     examples = open_data(data).limited(limit)
     if views == "mirrored" and examples.load(0).ndim != 3:
         raise ValueError(f"--views mirrored is for images, and {data} holds none. Leave it out.")
@@ -242,8 +239,8 @@ def calibrate(
 ) -> None:
     """Tune a posterior on held-out data, which also gives it decisions with a guarantee."""
     out = out or posterior
-    check_output(out, checkpoint, Path(data))
-    loaded, open_data = load_posterior(posterior, model, checkpoint, device)
+    check_output(out, checkpoint, data)
+    loaded, open_data = load_posterior(posterior, model, checkpoint, device, None, data)
     examples = open_data(data, False if no_labels else None, "val").limited(limit)
     loaded.calibrate(examples, objective, not quiet, distributed=True)
     if not leads():
@@ -256,47 +253,8 @@ def calibrate(
     print(json.dumps(tuned, indent=2) if as_json else f"{text.format(**tuned)} Saved {out}.")
 
 
-@app.command()
-def predict(
-    posterior: Saved,
-    model: Model,
-    data: Annotated[str, option("cifar100, an image, a folder of images, or a .npz file with x.")],
-    checkpoint: Checkpoint = None,
-    out: Sheet = None,
-    all_classes: Annotated[bool, option("Add every class's probability.", "--all-classes")] = False,
-    level: Annotated[float, option("Of the intervals and conformal sets.")] = 0.9,
-    by_class: ByClass = False,
-    error: Error = None,
-    false_alarms: FalseAlarms = None,
-    approximate: Annotated[bool, option("Faster, by differences.", "--approximate")] = False,
-    limit: Limit = None,
-    device: Device = "cpu",
-    quiet: Quiet = False,
-) -> None:
-    """Write predictions and their uncertainty as CSV."""
-    if not leads():
-        return
-    if out:
-        check_output(out, posterior, checkpoint, Path(data))
-    loaded, open_data = load_posterior(posterior, model, checkpoint, device)
-    examples = open_data(data, labelled=False).limited(limit)
-    with writing(out) as file:
-        write_predictions(
-            lambda rows: loaded.predict(
-                examples.inputs(rows.start, rows.stop), approximate=approximate
-            ),
-            examples.names,
-            file,
-            not quiet,
-            classes=examples.classes,
-            all_classes=all_classes,
-            level=level,
-            guarantees=Guarantees(level if by_class else None, by_class, error, false_alarms),
-        )
-
-
-app.command()(audit)
-app.command()(export)
+for command in (predict, audit, export):
+    app.command()(command)
 
 
 def main() -> None:

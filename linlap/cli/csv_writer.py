@@ -1,31 +1,33 @@
 """Predictions as CSV."""
 
 import csv
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TextIO
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from linlap import Prediction
+from linlap.files import storage
 from linlap.likelihoods.decisions import Guarantees, decide
 
 _BATCH = 64
 
 
-def write_predictions(
+def prediction_tables(
     predict: Callable[[slice], Prediction],
     names: Sequence[Any],
-    file: TextIO,
     progress: bool,
-    *,
+    level: float = 0.9,
     classes: Sequence[str] | None = None,
     all_classes: bool = False,
-    level: float = 0.9,
     guarantees: Guarantees | None = None,
-) -> None:
-    """Write a row for each name. `predict` gives the prediction for some of the rows."""
+) -> Iterator[dict[str, Sequence[Any]]]:
+    """Yield the columns for a batch of the names at a time. `predict` is given their rows."""
     thresholds = None
     for start in tqdm(range(0, len(names), _BATCH), "predicting", disable=not progress, delay=1):
         rows = slice(start, start + _BATCH)
@@ -37,9 +39,7 @@ def write_predictions(
                 prediction.likelihood, guarantees or Guarantees(), warn=True, usual_level=level
             )
         columns.update(_columns(prediction, classes, all_classes, level, thresholds))
-        if start == 0:
-            write_rows(file, [columns])
-        write_rows(file, zip(*columns.values(), strict=True))
+        yield columns
 
 
 def _columns(
@@ -63,7 +63,7 @@ def _columns(
         if end in decided:
             tables[f"conformal_{end}_{100 * level:g}"] = decided[end]
     for name, table in tables.items():
-        columns = _rounded(table)
+        columns = rounded(table)
         for number, column in enumerate(columns):
             yield (name if len(columns) == 1 else f"{name}_{number}"), column
     if "sets" in decided:
@@ -75,21 +75,31 @@ def _columns(
         if name in decided:
             yield name, decided[name].int().tolist()
     if all_classes and exclusive:
-        for label, column in zip(names, _rounded(prediction.probs), strict=True):
+        for label, column in zip(names, rounded(prediction.probs), strict=True):
             yield f"p_{label}", column
 
 
-def _rounded(table: torch.Tensor) -> list[list[float]]:
-    """Return the columns, without the digits that their precision does not hold."""
-    digits = 12 if table.dtype == torch.float64 else 7
+def rounded(table: torch.Tensor, digits: int = 0) -> list[list[Any]]:
+    """Return the columns, by default without the digits that their precision does not hold."""
+    digits = digits or (12 if table.dtype == torch.float64 else 7)
     columns = table.reshape(len(table), -1).T.tolist()
-    return [[float(f"{value:.{digits}g}") for value in column] for column in columns]
+    return [
+        [float(f"{x:.{digits}g}") if isinstance(x, float) else x for x in own] for own in columns
+    ]
 
 
-def write_rows(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
-    """Lines end in a line feed. csv quotes a carriage return only if it is to end lines too."""
-    lines = SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + "\n"))
-    csv.writer(lines).writerows(map(cell, row) for row in rows)
+def write_csv(path: Path | None, tables: Iterable[dict[str, Sequence[Any]]]) -> None:
+    """Write to standard output, or to a file that appears only when it is complete."""
+    with ExitStack() as stack:
+        file = sys.stdout
+        if path is not None:
+            scratch = stack.enter_context(storage.replacing(path))
+            file = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
+        # Lines end in a line feed. csv quotes a carriage return only if it is to end lines too.
+        lines = SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + "\n"))
+        for number, columns in enumerate(tables):
+            rows = [columns] * (not number) + list(zip(*columns.values(), strict=True))
+            csv.writer(lines).writerows(map(cell, row) for row in rows)
 
 
 def cell(value: Any) -> Any:

@@ -65,17 +65,15 @@ def export(
     """Write the network and its posterior as one program, for torch alone or for ONNX."""
     if not leads():
         return
-    check_output(out, posterior, checkpoint, Path(data) if data else None)
     onnx = out.suffix.lower() == ".onnx"
     if not onnx and out.suffix != ".pt2":
         raise ValueError(f"--out must end in .pt2 or .onnx, which says its format; got {out}.")
     if onnx and not all(map(find_spec, ("onnxscript", "onnxruntime"))):
         raise ValueError('ONNX needs linlap\'s extra of that name: pip install ".[onnx]".')
-    if onnx:
-        check_output(_data_file(out), posterior, checkpoint, Path(data) if data else None)
+    check_output(_data_file(out) if onnx else None, posterior, checkpoint, data)
     if directions is not None and data is None:
         raise ValueError("--directions compresses the posterior on some inputs. Give --data too.")
-    loaded, open_data = load_posterior(posterior, model, checkpoint, device)
+    loaded, open_data = load_posterior(posterior, model, checkpoint, device, out, data)
     glm = predictive_of(loaded)
     network, calibrated = glm.network, glm.calibration and glm.calibration.scores
     if data is None and network.example is None:
@@ -94,16 +92,7 @@ def export(
                     stacklevel=1,
                 )
     module = loaded.module(inputs)
-    with warnings.catch_warnings(action="ignore"):  # what it would say is said below
-        module.deciding(
-            level=level,
-            by_class=by_class,
-            error=error,
-            false_alarms=false_alarms,
-            simultaneous=simultaneous,
-        )
-    guarantees = Guarantees(level, by_class, error, false_alarms, simultaneous)
-    predictive_of(loaded).kept_scores.thresholds(loaded.likelihood, guarantees, warn=True)
+    module.decide_with(Guarantees(level, by_class, error, false_alarms, simultaneous), warn=True)
     if module.obstacle:
         raise ValueError(f"{posterior} cannot be exported. {module.obstacle}")
 

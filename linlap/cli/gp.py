@@ -11,7 +11,7 @@ import typer
 
 from linlap import gp, kernels
 from linlap.cli.csv_reader import read_table
-from linlap.cli.csv_writer import write_predictions
+from linlap.cli.csv_writer import prediction_tables, write_csv
 from linlap.cli.options import (
     Device,
     Json,
@@ -27,10 +27,9 @@ from linlap.cli.options import (
     option,
     own_device,
     save_fit,
-    writing,
 )
 from linlap.metrics.evaluation import format_table
-from linlap.solvers.registry import check_choice
+from linlap.runtime.arguments import check_choice
 
 app = typer.Typer(help="Gaussian process regression on a CSV table.", no_args_is_help=True)
 
@@ -167,8 +166,7 @@ def predict(
     """Write each row's prediction and interval, in the target's units, as CSV."""
     if not leads():
         return
-    if out:
-        check_output(out, posterior, table)
+    check_output(out, posterior, table)
     loaded = gp.load(posterior, device=_with_float64(device))
     if "inputs" not in loaded.notes:
         raise ValueError(
@@ -180,7 +178,5 @@ def predict(
     if no_header and loaded.notes.get("skips_empty_columns"):
         data = replace(data, names=[str(place + 1) for place in range(len(data.names))])
     x = data.numbers(inputs)
-    with writing(out) as file:
-        write_predictions(
-            lambda rows: loaded.predict(x[rows]), range(1, len(x) + 1), file, not quiet, level=level
-        )
+    names = range(1, len(x) + 1)
+    write_csv(out, prediction_tables(lambda rows: loaded.predict(x[rows]), names, not quiet, level))

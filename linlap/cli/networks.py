@@ -13,7 +13,7 @@ import linlap
 from linlap import models
 from linlap.cli import datasets
 from linlap.cli.datasets import NamedData
-from linlap.cli.options import own_device
+from linlap.cli.options import check_output, own_device
 from linlap.cli.preprocessing import Preparation
 from linlap.files import checkpoints, migrations
 from linlap.models import cifar
@@ -58,9 +58,13 @@ def load_network(
 
 
 def load_posterior(
-    path: Path, model: str, checkpoint: Path | None, device: str
+    path: Path, model: str, checkpoint: Path | None, device: str, out: Path | None, data: str | None
 ) -> tuple[linlap.Posterior, Any]:
-    """Return the posterior, and a function that opens data prepared as it was for the fit."""
+    """Return the posterior, and a function that opens data prepared as it was for the fit.
+
+    `out` is the file that the command will write, which must be none of the others.
+    """
+    check_output(out, path, checkpoint, data)
     build = migrations.read(path, "posterior")["build"]
     network, preparation = load_network(model, checkpoint, device, **build)
     posterior = linlap.load(path, network)

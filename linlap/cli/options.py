@@ -3,10 +3,10 @@
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -55,9 +55,9 @@ def own_device(device: str) -> str:
     return device
 
 
-def check_output(path: Path, *others: Path | None) -> None:
-    target = storage.check_writable(path).resolve()
-    if any(other is not None and other.expanduser().resolve() == target for other in others):
+def check_output(path: Path | None, *others: Path | str | None) -> None:
+    target = path and storage.check_writable(path).resolve()
+    if any(other and Path(other).expanduser().resolve() == target for other in others):
         raise ValueError(f"{path} is also one of this command's other files. Write somewhere else.")
 
 
@@ -83,16 +83,3 @@ def save_fit(save: Callable[[Path], None], path: Path) -> None:
             raise failure
     if spare != path:
         raise OSError(f"{failure} The fit is not lost: it is saved as {spare}.")
-
-
-@contextmanager
-def writing(path: Path | None) -> Iterator[TextIO]:
-    """Yield standard output, or a file that appears only when it is complete."""
-    if path is None:
-        yield sys.stdout
-        return
-    with (
-        storage.replacing(path) as scratch,
-        scratch.open("w", encoding="utf-8", newline="") as file,
-    ):
-        yield file

@@ -1,17 +1,30 @@
-"""What `linlap fit` says about its data and its result."""
+"""What `linlap fit` checks before it starts, and what it says of its result."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from torch import nn
 
 from linlap import Posterior
 from linlap.cli.datasets import NamedData
+from linlap.cli.preprocessing import parse_numbers
 from linlap.laplace.model.checks import checked_outputs
 from linlap.laplace.predictive.compression import check_sizes
 from linlap.laplace.predictive.surrogate import last_layer
+from linlap.likelihoods import Likelihood, names
 from linlap.metrics.evaluation import format_table
 from linlap.network.network import Network
+
+
+def read_likelihood(name: str, class_weight: str | None, missing: str) -> Likelihood:
+    likelihood: Any = names.resolve(name)
+    options: dict[str, Any] = {"missing": missing}
+    if class_weight is not None:
+        if not likelihood.classifies:
+            raise ValueError("--class-weight is for classification and binary. Leave it out.")
+        key = "class_weight" if likelihood.exclusive else "pos_weight"
+        options[key] = parse_numbers(class_weight, "--class-weight")
+    return replace(likelihood, **options)
 
 
 def check_classes(model: nn.Module, examples: NamedData, likelihood: str) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
 from linlap.network.randomness import privately
-from linlap.runtime.memory import host_memory
+from linlap.runtime.memory import check_room
 
 _BYTES_TO_LIST = 64  # for an example: its place in a shuffled list, and in its batch
 # A sampler that draws at random has shown all its examples after so many epochs with no new one.
@@ -17,11 +18,8 @@ _MOST_DRAWS = 20_000_000  # which take some seconds
 
 def check_count(n_examples: int) -> int:
     """Refuse more examples than there is memory to list."""
-    if (needed := _BYTES_TO_LIST * n_examples) > host_memory():
-        raise MemoryError(
-            f"The data has {n_examples:,} examples, and listing them would take "
-            f"{needed / 2**30:,.0f} GiB. Pass a torch.utils.data.Subset of those that are distinct."
-        )
+    remedy = "Pass a torch.utils.data.Subset of those that are distinct."
+    check_room(n_examples, _BYTES_TO_LIST, torch.device("cpu"), "examples' indices", remedy)
     return n_examples
 
 

@@ -10,6 +10,7 @@ from linlap.gp.matrix import diagonal, rounding_error
 from linlap.kernels.base import Kernel
 from linlap.kernels.tiling import rows_in_tile, tiled
 from linlap.runtime import seeding
+from linlap.runtime.precision import TINY
 from linlap.runtime.processes import ALONE, ProcessGroup
 from linlap.solvers.preconditioning import cholesky, inverse_root
 
@@ -52,7 +53,7 @@ def landmarks(kernel: Kernel, x: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         ids = (weights / clocks).topk(count).indices.to(x.device)
         rows = tiled(kernel, x[ids], x).addmm_(factor[:filled, ids].T, factor[:filled], alpha=-1)
         gram = rows[:, ids]
-        root = inverse_root(gram, float(least[ids].max() / gram.diagonal().max().clamp(min=1e-30)))
+        root = inverse_root(gram, float(least[ids].max() / gram.diagonal().max().clamp(min=TINY)))
         new = torch.mm(root, rows, out=factor[filled : filled + len(root)])
         left, filled = left - new.square().sum(0), filled + len(new)
         chosen.append(ids)
@@ -79,7 +80,7 @@ def nearest(
         limits = None if ends is None else ends[start : start + height, None]
         seen = len(x) if limits is None else max(1, int(limits.max()))
         scores = tiled(kernel, points[start : start + height], x[:seen])
-        scores /= spreads[:seen].clamp(min=1e-30)
+        scores /= spreads[:seen].clamp(min=TINY)
         if limits is not None:
             first = int(limits.min())
             late = torch.arange(first, seen, device=x.device) >= limits

@@ -24,8 +24,8 @@ def class_targets(labels: Any, n_classes: int | None = None) -> Tensor:
     n_classes = n_classes or int(labels.max()) + 1
     if labels.max() >= n_classes:
         raise ValueError(f"The labels go up to {int(labels.max())}, but n_classes is {n_classes}.")
-    what, remedy = f"Targets for {n_classes:,} classes", "Number the classes from 0, with no gaps."
-    check_room(24 * len(labels) * n_classes, labels.device, what, remedy)
+    remedy = "Number the classes from 0, with no gaps."
+    check_room(n_classes, 24 * len(labels), labels.device, "classes", remedy)
     return torch.nn.functional.one_hot(labels.long(), n_classes).double() - 0.1
 
 

@@ -8,18 +8,26 @@ from torch import Tensor
 from linlap.arrays import Columns
 from linlap.files.states import StateFile
 from linlap.gp import operator
+from linlap.gp.dual_descent import DualDescent
 from linlap.gp.matrix import KernelMatrix, diagonal, rounding_error
-from linlap.gp.prior import PriorFunctions
+from linlap.gp.prior import SAMPLE_BYTES, PriorFunctions
 from linlap.gp.variance import probes
 from linlap.solvers import registry
 from linlap.solvers.budget import Budget
-from linlap.solvers.interface import Record
+from linlap.solvers.interface import Record, Size
 from linlap.solvers.registry import Method
 from linlap.solvers.solve import Problem, Run, Solution, solve
 
 # Of the prior variance. With less noise, repeated inputs make the weights too large for float64.
 _NOISE_FLOOR = 1e-10
 _ORDERS_PER_CALL = 2**32  # more than any call has passes
+_ENTRY_FLOPS = 30  # for an entry of K, besides three for each number in a point
+_COSTLY_ENTRY_FLOPS = 640  # for a kernel with no random features, such as a deep network's
+# A faster solver may take this much: enough for CG on a million points. Past that a pass takes
+# hours on a CPU, and the dual solver has an answer within its first.
+_SPARE_BYTES = 8e9
+# A pass on one typical core: seconds for each entry, and for each point. A GPU is this much faster.
+_ENTRY_SECONDS, _POINT_SECONDS, _GPU_SPEED = 2.5e-9, 2e-5, 100
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,33 @@ def choose_method(
     settings: Settings, x: Tensor, outputs: int, has_features: bool, budget: Budget
 ) -> Method:
     """Return the method to use, or refuse a job that cannot fit."""
-    size = operator.size(x, settings.n_samples, outputs, has_features, budget.allowed_bytes())
+    n, rows = len(x), min(len(x), operator.block_size(len(x)))
+    columns = settings.n_samples + outputs
+    entry = max(_ENTRY_FLOPS + 3 * x[0].numel(), 0 if has_features else _COSTLY_ENTRY_FLOPS)
+    seconds = n * (_ENTRY_SECONDS * n + _POINT_SECONDS) / (_GPU_SPEED if x.is_cuda else 1)
+    size = Size(
+        rows=n,
+        kept_rows=n,
+        weights=n,
+        columns=columns,
+        groups=1,
+        itemsize=x.itemsize,
+        explicit=False,
+        block_rows=rows,
+        batch_outputs=operator.BATCH,
+        base_bytes=4 * x.itemsize * n * columns
+        + SAMPLE_BYTES * settings.n_samples
+        + 2 * x.nbytes
+        + 24 * rows**2,
+        preconditioner_bytes=n
+        * (12 * operator.preconditioner_rank(x, budget.allowed_bytes()) + 64 * operator.NEIGHBOURS),
+        spare_bytes=_SPARE_BYTES,
+        row_flops=n * entry,
+        product_flops=n**2 * (entry + 2 * columns),
+        stiff=True,
+        own_solvers={"sgd": DualDescent},
+        product_seconds=seconds,
+    )
     remedy = f"Lower n_samples from {settings.n_samples}, or use fewer than {len(x):,} points."
     return registry.choose(settings.solver, settings.tolerance, [size], budget, remedy)
 

@@ -1,6 +1,8 @@
 """The value of a Gaussian process's evidence."""
 
 import math
+from collections.abc import Generator
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -8,8 +10,12 @@ from linlap.gp.conditioning import Model, Representers, Settings, choose_method
 from linlap.gp.matrix import KernelMatrix
 from linlap.gp.operator import KernelOperator
 from linlap.metrics import Score
+from linlap.runtime import seeding
 from linlap.solvers.budget import Budget, finish
-from linlap.solvers.determinant import Determinant, of_kernel, probe_count
+from linlap.solvers.determinant import Determinant, by_cholesky, by_quadrature, probe_count
+from linlap.solvers.registry import Method
+
+_FLOOR = 0.1  # what no eigenvalue of the preconditioned matrix is expected to be below
 
 
 def log_evidence(
@@ -35,8 +41,32 @@ def log_evidence(
     operator = KernelOperator(matrix, targets, solution.noise, count, settings.seed, None, memory)
     residuals, weights = (part.double() / units[:, None] for part in (model.residuals, weights))
     gap = residuals - finish(operator.gram_matvec(weights)) - operator.variances * weights
-    found = of_kernel(operator, method, budget, gap)
+    found = _determinant(operator, method, budget, gap)
     misfit = float((weights * (residuals + gap)).sum()) + found.form
     volume = found.value + float((2 * math.pi * operator.variances).log().sum())
     value = -(misfit + outputs * volume) / 2 - points * float(units.double().log().sum())
     return Score(value, math.hypot(outputs * found.error, found.form_error) / 2), found
+
+
+def _determinant(
+    operator: KernelOperator, method: Method, budget: Budget, vectors: Tensor
+) -> Determinant:
+    """Return the log-determinant, and the quadratic form of `vectors`, (k, points) in float64.
+
+    The preconditioner's determinant is known, so the probes estimate only what it misses.
+    """
+    if method.kind.FACTORISES:
+        return by_cholesky(operator, lambda rows: vectors)
+    inverse, noise = operator.preconditioner(), operator.variances.double()
+
+    def product(white: Tensor) -> Generator[float, None, Tensor]:
+        values = inverse.root_transpose(white)
+        return inverse.root((yield from operator.gram_matvec(values)).double() + noise * values)
+
+    probes = seeding.normal((operator.n_samples, len(noise)), noise, "determinant").sign()
+
+    def logarithm(shifts: Tensor, resolvents: Tensor) -> Tensor:
+        return len(noise) / (1 + shifts) - resolvents
+
+    found = by_quadrature(product, probes, inverse.root(vectors), logarithm, _FLOOR, budget)
+    return replace(found, value=found.value + inverse.log_determinant() - float(noise.log().sum()))

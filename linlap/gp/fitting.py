@@ -17,6 +17,7 @@ from linlap.gp.posterior import Posterior
 from linlap.gp.prior import draw_prior
 from linlap.kernels.base import as_kernel
 from linlap.runtime.devices import working_device
+from linlap.runtime.precision import isolated
 from linlap.solvers.budget import Budget
 from linlap.solvers.interface import Record
 from linlap.solvers.registry import check_solve
@@ -86,7 +87,7 @@ def fit(
     job = (kernel, shared_noise, prior_mean, settings, state is None, columns)
     budget = Budget(device, max_passes, max_minutes, max_memory_gib, progress)
 
-    with budget.shared(lambda: job, distributed) as group, inputs.computing(device):
+    with budget.shared(lambda: job, distributed) as group, isolated(device), torch.no_grad():
         x, y = inputs.as_data(x, y)
         x, y, level = inputs.pooled(x, y, inputs.as_noise(noise_std, x), group)
         table = y.reshape(len(y), -1)

@@ -1,8 +1,6 @@
 """Checks of the points, targets and kernel that a user gives."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,18 +12,10 @@ from linlap.kernels.base import Kernel, in_any_precision
 from linlap.likelihoods import Gaussian
 from linlap.runtime import seeding
 from linlap.runtime.devices import on_working_device
-from linlap.runtime.precision import unrounded
 from linlap.runtime.processes import ALONE, ProcessGroup
 
 _CHECKED = 24  # points: enough to show up an invalid kernel, and cheap for a costly one
 _SLACK = 1e-3  # of the largest entry, for a kernel that rounds in low precision
-
-
-@contextmanager
-def computing(device: torch.device) -> Iterator[None]:
-    """Undo the caller's inference mode and autocast, and record no gradients."""
-    with torch.inference_mode(False), torch.no_grad(), unrounded(device):
-        yield
 
 
 def _in_order(table: Any, columns: Columns) -> Tensor:

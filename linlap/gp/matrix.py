@@ -70,20 +70,6 @@ class KernelMatrix:
     def __len__(self) -> int:
         return len(self.x)
 
-    def gram(self, ids: Tensor) -> Tensor:
-        if self.whole is not None:
-            return self.whole[ids[:, None], ids]
-        return self.kernel(self.x[ids], self.x[ids])
-
-    def matvec_rows(self, ids: Tensor, weights: Tensor) -> Tensor:
-        """Return these entries of K w."""
-        if self.whole is not None:
-            return weights @ self.whole[ids].T
-        points = self.x[ids]
-        return self.group.split(
-            len(ids), lambda part: sparse_cross(self.kernel, weights, self.x, points[part]).T
-        ).T
-
     def matvec(self, vectors: Tensor) -> Generator[float, None, Tensor]:
         """Return K v, yielding the passes as they are spent. Each tile serves its mirror too."""
         if self.whole is not None:

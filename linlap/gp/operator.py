@@ -3,28 +3,20 @@
 import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from linlap.gp import approximation
-from linlap.gp.matrix import KernelMatrix, diagonal
-from linlap.gp.prior import SAMPLE_BYTES
+from linlap.gp.matrix import KernelMatrix, sparse_cross
 from linlap.runtime import seeding
-from linlap.solvers.cost import Size
-from linlap.solvers.operator import GramOperator
+from linlap.solvers.operator import Operator
 from linlap.solvers.preconditioning import LowRank
 
-_BATCH = 512  # rows in a step of SGD
-_NEIGHBOURS = 48  # in CG's preconditioner
+BATCH = 512  # rows in a step of SGD
+NEIGHBOURS = 48  # in CG's preconditioner
 _PRECONDITIONER_NUMBERS = 2**28  # in its low-rank part, which takes at most an eighth of memory
-_ENTRY_FLOPS = 30  # for an entry of K, besides three for each number in a point
-_COSTLY_ENTRY_FLOPS = 640  # for a kernel with no random features, such as a deep network's
-# A faster solver may take this much: enough for CG on a million points. Past that a pass takes
-# hours on a CPU, and the dual solver has an answer within its first.
-_SPARE_BYTES = 8e9
-# A pass on one typical core: seconds for each entry, and for each point. A GPU is this much faster.
-_ENTRY_SECONDS, _POINT_SECONDS, _GPU_SPEED = 2.5e-9, 2e-5, 100
 
 
 def block_size(n: int) -> int:
@@ -32,46 +24,21 @@ def block_size(n: int) -> int:
     return min(4096, max(1024, round(12 * math.sqrt(n))))
 
 
-def _rank(x: Tensor, memory: float) -> int:
+def preconditioner_rank(x: Tensor, memory: float) -> int:
     """The dearer a pass, the more rank pays. Long inputs also bring that many large eigenvalues."""
     wanted = max(round(4 * math.sqrt(len(x))), min(2 * x[0].numel(), 1536))
     return approximation.affordable_rank(x, wanted, min(_PRECONDITIONER_NUMBERS, memory / 64))
 
 
-def size(x: Tensor, samples: int, outputs: int, has_features: bool, memory: float) -> Size:
-    n, rows = len(x), min(len(x), block_size(len(x)))
-    columns = samples + outputs
-    entry = max(_ENTRY_FLOPS + 3 * x[0].numel(), 0 if has_features else _COSTLY_ENTRY_FLOPS)
-    seconds = n * (_ENTRY_SECONDS * n + _POINT_SECONDS) / (_GPU_SPEED if x.is_cuda else 1)
-    return Size(
-        rows=n,
-        kept_rows=n,
-        weights=n,
-        columns=columns,
-        groups=1,
-        itemsize=x.itemsize,
-        explicit=False,
-        block_rows=rows,
-        batch_outputs=_BATCH,
-        base_bytes=4 * x.itemsize * n * columns
-        + SAMPLE_BYTES * samples
-        + 2 * x.nbytes
-        + 24 * rows**2,
-        preconditioner_bytes=n * (12 * _rank(x, memory) + 64 * _NEIGHBOURS),
-        spare_bytes=_SPARE_BYTES,
-        row_flops=n * entry,
-        product_flops=n**2 * (entry + 2 * columns),
-        stiff=True,
-        product_seconds=seconds,
-    )
-
-
-class KernelOperator(GramOperator):
+class KernelOperator(Operator):
     """Find w = (K + noise)^-1 targets for each column, starting from the weights `centres`.
 
     A sample's targets are -(f + e), for draws f of the prior and e of the noise. By Matheron's
     rule, f + k(., x) w is then a posterior sample less the mean. The modes' targets are the data.
     """
+
+    explicit = False
+    most_passes = 1000  # since a hard problem would gain a little for ever
 
     def __init__(
         self,
@@ -94,7 +61,7 @@ class KernelOperator(GramOperator):
             len(matrix)
         )
         self.noise = self.variances.mean()[None]
-        self.n_batches = math.ceil(len(matrix) / _BATCH)
+        self.n_batches = math.ceil(len(matrix) / BATCH)
         self.centres = targets.new_zeros(()).expand_as(targets) if start is None else start
         draws = seeding.normal_by_point(n_samples, len(matrix), targets, seed, "noise")
         targets[:n_samples].addcmul_(draws, self.variances.sqrt(), value=-1)
@@ -127,17 +94,25 @@ class KernelOperator(GramOperator):
     def gram_matvec(self, values: Tensor) -> Generator[float, None, Tensor]:
         return self.matrix.matvec(values)
 
-    def diagonal(self) -> Tensor:
-        return diagonal(self.matrix.kernel, self.matrix.x)
+    def matvec(self, weights: Tensor) -> Generator[float, None, Tensor]:
+        return self.matrix.matvec(weights)
 
-    def low_rank(self, rank: int) -> Tensor:
-        kernel, x = self.matrix.kernel, self.matrix.x
-        return approximation.landmarks(kernel, x, approximation.affordable_rank(x, rank))[1]
+    def add_rmatvec(self, weights: Tensor, values: Tensor) -> Iterator[float]:
+        weights += values
+        yield from ()
+
+    def sizes(self, answers: Tensor) -> Tensor:
+        """Return w'K w, taking K w to be what it is at the solution."""
+        fitted = torch.addcmul(self.targets, answers, self.variances, value=-1)
+        return fitted.mul_(answers).sum(1).clamp(min=0)
+
+    def dual_sizes(self, dual: Tensor, fitted: Tensor, prior: Tensor) -> Tensor:
+        return ((self.centres + dual) * (fitted + prior)).sum(1).clamp(min=0)
 
     def preconditioner(self) -> LowRank:
         kernel, x, noise = self.matrix.kernel, self.matrix.x, self.variances.double()
-        factor = approximation.landmarks(kernel, x.double(), _rank(x, self.memory))[1]
-        rest = approximation.Neighbours(kernel, x, factor, noise, _NEIGHBOURS, self.matrix.group)
+        factor = approximation.landmarks(kernel, x.double(), preconditioner_rank(x, self.memory))[1]
+        rest = approximation.Neighbours(kernel, x, factor, noise, NEIGHBOURS, self.matrix.group)
         return LowRank(factor, rest)
 
 
@@ -150,10 +125,17 @@ class KernelRows:
     groups: Tensor
 
     def gram(self) -> Tensor:
-        return self.matrix.gram(self.ids)
+        matrix, ids = self.matrix, self.ids
+        if matrix.whole is not None:
+            return matrix.whole[ids[:, None], ids]
+        return matrix.kernel(matrix.x[ids], matrix.x[ids])
 
     def matvec(self, weights: Tensor) -> Tensor:
-        return self.matrix.matvec_rows(self.ids, weights)
+        matrix, points = self.matrix, self.matrix.x[self.ids]
+        if matrix.whole is not None:
+            return weights @ matrix.whole[self.ids].T
+        product = partial(sparse_cross, matrix.kernel, weights, matrix.x)
+        return matrix.group.split(len(points), lambda part: product(points[part]).T).T
 
     def add_rmatvec(self, weights: Tensor, values: Tensor) -> None:
         weights.index_add_(1, self.ids, values)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from linlap.gp import evidence, inputs
 from linlap.gp.conditioning import Model, Representers, Settings, condition
 from linlap.gp.matrix import cross, sparse_cross
 from linlap.gp.prior import PriorFunctions
-from linlap.gp.variance import DenseVariance, SubspaceVariance, Variance
+from linlap.gp.variance import SubspaceVariance, Variance, dense_variance
 from linlap.kernels import Kernel, names
 from linlap.kernels.base import as_kernel
 from linlap.kernels.tiling import tiled
@@ -26,7 +27,7 @@ from linlap.prediction import Prediction
 from linlap.runtime import seeding, transforms
 from linlap.runtime.devices import working_device
 from linlap.runtime.memory import check_room
-from linlap.runtime.precision import unrounded
+from linlap.runtime.precision import TINY, isolated, unrounded
 from linlap.solvers.budget import Budget
 from linlap.solvers.interface import Solver
 from linlap.solvers.preconditioning import noisy_factor
@@ -49,7 +50,7 @@ class Posterior:
         self._variance: Variance | None = None
         self._is_factorised = SOLVERS.get(solution.solver, Solver).FACTORISES  # for exact variances
         if factor is not None:
-            self._variance = DenseVariance(model.prior.kernel, self._x, factor)
+            self._variance = partial(dense_variance, model.prior.kernel, self._x, factor)
 
     def __repr__(self) -> str:
         return (
@@ -121,13 +122,9 @@ class Posterior:
         if isinstance(x, Tensor) and transforms.is_transformed(x):
             return Prediction.transformed(self.predict, x)
         x = self._points(x)
-        numbers = len(x) * self.n_samples * len(self._means)
-        check_room(
-            _PREDICTION_COPIES * self._x.itemsize * numbers,
-            self._x.device,
-            f"{self.n_samples:,} samples at {len(x):,} points",
-            "Predict fewer points at a time, or call mean.",
-        )
+        each = _PREDICTION_COPIES * self._x.itemsize * self.n_samples * len(self._means)
+        remedy = "Predict fewer points at a time, or call mean."
+        check_room(len(x), each, self._x.device, "points' samples", remedy)
         shared = self._model.units is None
         with torch.device("cpu"):  # the default device may have no float64
             noise = Gaussian(self.noise_std if shared else self.output_noise_std.tolist(), shared)
@@ -185,7 +182,7 @@ class Posterior:
         -1.4189 +- 0.0000
         """
         budget = Budget(self._x.device, max_passes, max_minutes, progress=progress)
-        with inputs.computing(budget.device):
+        with isolated(budget.device), torch.no_grad():
             value, found = evidence.log_evidence(
                 self._model, self._settings, self._solution, self._means, self.output_scales, budget
             )
@@ -202,10 +199,10 @@ class Posterior:
         values = sparse_cross(self.kernel, weights, self._x, x)
         deviations, known = values[:count] + prior(x), None
         if prior.approximate or self._is_factorised:
-            variance = self._variance_function()(x).clamp(min=1e-30)
+            variance = self._variance_function()(x).clamp(min=TINY)
             known = (variance.to(scales)[:, None] * scales.square()).reshape(shape)
             if prior.approximate:
-                deviations = deviations * (variance / (deviations.square().mean(0) + 1e-30)).sqrt()
+                deviations = deviations * (variance / (deviations.square().mean(0) + TINY)).sqrt()
         mean = (values[count:].T + self._model.mean).to(scales).reshape(shape)
         deviations = self._for_each_output(deviations.to(scales)) * scales
         return Prediction(
@@ -222,7 +219,7 @@ class Posterior:
             with torch.inference_mode(False), torch.no_grad():
                 if self._is_factorised:
                     factor = noisy_factor(tiled(kernel, x, x), noise)
-                    self._variance = DenseVariance(kernel, x, factor)
+                    self._variance = partial(dense_variance, kernel, x, factor)
                 else:
                     self._variance = SubspaceVariance(
                         kernel, x, noise, self._probes, self._settings.seed
@@ -258,7 +255,11 @@ class Posterior:
         """
         old, budget = self._model, Budget(self._x.device, max_passes, max_minutes, None, progress)
         job = ("update", self._settings, self._means[:, :8].tolist())
-        with budget.shared(lambda: job, distributed) as group, inputs.computing(budget.device):
+        with (
+            budget.shared(lambda: job, distributed) as group,
+            isolated(budget.device),
+            torch.no_grad(),
+        ):
             x, y = inputs.as_data(x, y, old.x, old.x_columns, old.y_columns)
             x, y, level = inputs.pooled(x, y, inputs.as_noise(noise_std, x), group)
             if y[0].numel() != len(old.mean):
@@ -320,7 +321,7 @@ def load(path: str | Path, kernel: Any = None, device: torch.device | str = "cpu
     0.5
     """
     device = working_device(device)
-    with inputs.computing(device):
+    with isolated(device), torch.no_grad():
         record = migrations.read(path, "gaussian process", device)
         x, solution = record["model"]["x"], Representers(**record["solution"])
         kernel = names.rebuild(record["kernel"], None if kernel is None else as_kernel(kernel), x)

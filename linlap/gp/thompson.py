@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -15,7 +14,9 @@ from linlap.gp.posterior import Posterior, sample_values, with_columns
 from linlap.kernels import Matern52
 from linlap.kernels.base import as_kernel
 from linlap.runtime import seeding
+from linlap.runtime.arguments import check_whole
 from linlap.runtime.memory import check_room
+from linlap.runtime.precision import isolated
 
 _CANDIDATES = 2048  # half anywhere in the box, and half near the best points so far
 _PROMISING = 64  # best points, so that each has some candidates around it
@@ -93,10 +94,9 @@ class Thompson:
 
     def ask(self, count: int = 1) -> Tensor:
         """Return `count` points to try, (count, inputs). The first few are drawn at random."""
-        if not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"count must be a whole number, at least 1; got {count!r}.")
-        needed = _RANDOM_BYTES * int(count) * len(self._box)
-        check_room(needed, self._box.device, f"{count:,} points", "Ask for fewer.")
+        check_whole("count", count, 1)
+        each = _RANDOM_BYTES * len(self._box)
+        check_room(int(count), each, self._box.device, "points", "Ask for fewer.")
         self._asked += 1
         generator = seeding.generator(self._seed, "ask", self._asked)
         if len(self.y) < len(self._box) + 2 or self.y.min() == self.y.max():
@@ -129,7 +129,7 @@ def maximise(
 ) -> Tensor:
     """Return where each function is highest. `functions(x, which)` is (functions, points)."""
     low, high = box.T
-    with inputs.computing(box.device):
+    with isolated(box.device), torch.no_grad():
         near = promising.repeat(_CANDIDATES // 2 // len(promising), 1)
         pull = uniform(box.new_tensor([[0.0, 0.5]]), len(near), generator) ** 2
         near = near.lerp(uniform(box, len(near), generator), pull).clamp(low, high)

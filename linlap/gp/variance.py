@@ -22,16 +22,10 @@ _EXTRA_NOISE = 1.001  # keeps definite the neighbours that the combinations alre
 _MOST_EXPLAINED = 0.75  # of the bound: a noisy estimate must not take the variance to zero
 
 
-class DenseVariance:
-    """k(x, x) - k'(K + noise)^-1 k, from Cholesky's factor."""
-
-    def __init__(self, kernel: Kernel, x: Tensor, factor: Tensor) -> None:
-        self._kernel, self._x, self._factor = kernel, x, factor
-
-    def __call__(self, points: Tensor) -> Tensor:
-        columns = tiled(self._kernel, self._x, points)
-        explained = torch.linalg.solve_triangular(self._factor, columns, upper=False)
-        return self._kernel.diagonal(points) - explained.square().sum(0)
+def dense_variance(kernel: Kernel, x: Tensor, factor: Tensor, points: Tensor) -> Tensor:
+    """Return k(x, x) - k'(K + noise)^-1 k, from Cholesky's factor."""
+    explained = torch.linalg.solve_triangular(factor, tiled(kernel, x, points), upper=False)
+    return kernel.diagonal(points) - explained.square().sum(0)
 
 
 def probes(x: Tensor, seed: int) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from linlap.autodiff.jacobian import Jacobian
 from linlap.kernels.base import Kernel
+from linlap.network.inputs import example_of
 from linlap.network.network import Network
 from linlap.runtime.precision import isolated
 
@@ -65,7 +66,7 @@ class EmpiricalNTK(Kernel):
     def _outputs(self, x: Tensor) -> Sequence[int]:
         if self._jacobian is None:
             with isolated(self._network.device):
-                example = self._prepare(x.detach()[[i % len(x) for i in range(4)]])
+                example = self._prepare(example_of(x, 4))
                 self._network.select(self._weights, example)
                 self._jacobian = Jacobian(self._network, example)
         outputs = range(self._jacobian.output_shape.numel())
@@ -78,17 +79,13 @@ class EmpiricalNTK(Kernel):
     def _rows(self, x: Tensor, output: int) -> Iterator[tuple[slice, Tensor]]:
         jacobian, network = self._jacobian, self._network
         assert jacobian is not None
+        pick = torch.zeros(jacobian.output_shape, dtype=network.dtype, device=network.device)
+        pick.view(-1)[output] = 1
         held = max(1, _HELD // network.size)
         for start in range(0, len(x), held):
             parts = []
             with isolated(network.device):
                 for some in self._prepare(x[start : start + held]).split(jacobian.capacity):
-                    picks = torch.zeros(
-                        len(some),
-                        *jacobian.output_shape,
-                        dtype=network.dtype,
-                        device=network.device,
-                    )
-                    picks.view(len(some), -1)[:, output] = 1
+                    picks = pick.expand(len(some), *pick.shape)
                     parts.append(network.flatten(jacobian.rows(some, picks)))
             yield slice(start, start + held), torch.cat(parts).to(self._zeros(x))

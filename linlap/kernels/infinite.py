@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from numbers import Integral
 from typing import ClassVar
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from linlap.kernels.activations import Activation, moments
 from linlap.kernels.base import Broadcasting, OutOfRange
 from linlap.kernels.signal_propagation import check_variances, critical_weight_variance
+from linlap.runtime.arguments import check_whole
 from linlap.runtime.devices import on_working_device
 
 _INTERVALS = 4096  # of a table, at which a cubic spline is exact to about float64's rounding
@@ -29,8 +29,7 @@ class _Infinite(Broadcasting):
     _TANGENT: ClassVar[bool]
 
     def __post_init__(self) -> None:
-        if not isinstance(self.depth, Integral) or self.depth < 0:
-            raise ValueError(f"depth counts the hidden layers, from 0 up; got {self.depth!r}.")
+        check_whole("depth", self.depth, 0)
         moments(self.activation)
         weight = self.weight_variance
         if weight is None:

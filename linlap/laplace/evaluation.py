@@ -1,11 +1,9 @@
 """`linlap.evaluate`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from linlap import shifts
@@ -15,7 +13,7 @@ from linlap.laplace.posterior import Posterior, predictive_of
 from linlap.metrics import Evaluation
 from linlap.metrics.scoring import Scorer
 from linlap.metrics.verdict import with_no_estimate
-from linlap.network.inputs import Inputs, take
+from linlap.network.inputs import Inputs, rebatched, take
 from linlap.rule import Rule
 from linlap.runtime import seeding
 
@@ -80,7 +78,8 @@ def evaluate(
             seen, largest = seen + len(targets), max(largest, len(targets))
             if callable(views) and chosen:
                 waiting.append((take(inputs, chosen), targets[chosen]))
-        for inputs, targets in _pooled(waiting, largest):
+        # Joined, since a call reads all the samples however small it is.
+        for inputs, targets in rebatched(waiting, largest):
             assert callable(views)
             found = (glm.linearise(x, group=group) for x in views(inputs))
             scorer.add_views(list(map(glm.calibrated, found)), targets)
@@ -91,18 +90,3 @@ def evaluate(
             result, verdict=with_no_estimate(result.verdict, fitted.baseline is not None)
         )
     return result
-
-
-def _pooled(pairs: list[Pair], size: int) -> Iterator[Pair]:
-    """Join batches of tensors of one shape, since a call reads all the samples however small."""
-
-    def shape(pair: Pair) -> object:
-        inputs, targets = pair
-        return (inputs.shape[1:], targets.shape[1:]) if isinstance(inputs, Tensor) else id(pair)
-
-    for _, alike in groupby(pairs, shape):
-        inputs, targets = zip(*alike, strict=True)
-        if len(inputs) == 1:
-            yield inputs[0], targets[0]
-        else:
-            yield from zip(*(torch.cat(x).split(size) for x in (inputs, targets)), strict=True)

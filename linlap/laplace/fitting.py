@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from linlap.autodiff.gradcheck import warn_of_false_derivatives
-from linlap.data.weights import read_weights
 from linlap.files.states import StateFile
 from linlap.laplace.inference.job import Job
 from linlap.laplace.inference.mackay import MacKay
@@ -24,11 +23,12 @@ from linlap.laplace.posterior import Posterior
 from linlap.laplace.predictive.fitted_rule import FittedRule, baseline_of, choose
 from linlap.laplace.predictive.glm import GLMPredictive
 from linlap.likelihoods import Likelihood, names
+from linlap.likelihoods.targets import read_weights
 from linlap.network.network import Network, Output
 from linlap.rule import Rule
+from linlap.runtime.arguments import check_choice
 from linlap.runtime.precision import isolated
 from linlap.solvers.budget import Budget
-from linlap.solvers.registry import check_choice
 from linlap.solvers.solve import Solution
 
 _LEAST_DIMENSION = 0.05  # a gamma below this is a posterior that has shrunk to a point

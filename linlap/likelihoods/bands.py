@@ -51,15 +51,12 @@ def largest_errors(deviations: Tensor, model: Tensor, noise: Tensor, dof: float 
     basis, noise = basis / squares.sqrt(), (noise / total).sqrt()
     draws = min(_DRAWS, max(1, _NUMBERS // size))
     examples, largest = max(1, _NUMBERS // (draws * size)), []
+    like = torch.zeros((), dtype=torch.float32, device="cpu")
     for start in range(0, _DRAWS, draws):
         shape = min(draws, _DRAWS - start), len(basis) + size
-        normal = transforms.constant(partial(_normal, shape, start)).to(total)
+        normal = transforms.constant(partial(seeding.normal, shape, like, "band", start)).to(total)
         mixture, own = normal[:, : len(basis)], normal[:, None, len(basis) :]
         parts = zip(basis.split(examples, 1), noise.split(examples), strict=True)
         errors = (torch.tensordot(mixture, x, dims=1) + own * std for x, std in parts)
         largest.append(torch.cat([x.abs().amax(2) for x in errors], dim=1))
     return torch.cat(largest) * student.scales(_DRAWS, dof, total)[:, None]
-
-
-def _normal(shape: tuple[int, int], key: int) -> Tensor:
-    return seeding.normal(shape, torch.zeros((), dtype=torch.float32, device="cpu"), "band", key)

@@ -21,6 +21,7 @@ from linlap.likelihoods.targets import (
     match_shape,
     refuse,
 )
+from linlap.runtime.arguments import check_choice
 
 
 class Continuous(Likelihood):
@@ -296,8 +297,7 @@ class Heteroscedastic(Continuous):
 
     def __post_init__(self) -> None:
         check_missing(self.missing)
-        if self.scale not in _SCALES:
-            raise ValueError(f"scale must be one of {_SCALES}, not {self.scale!r}.")
+        check_choice("scale", self.scale, _SCALES)
 
     def bind(self, outputs: Tensor, targets: Tensor) -> "Heteroscedastic":
         if outputs.ndim < 2 or outputs.shape[-1] % 2:

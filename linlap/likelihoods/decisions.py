@@ -15,6 +15,7 @@ from torch import Tensor
 from linlap.likelihoods import conformal, ood
 from linlap.likelihoods.base import Likelihood, TargetDistribution
 from linlap.likelihoods.conformal import TooFewExamplesError
+from linlap.runtime.arguments import check_rate
 
 LEVEL, ERROR, FALSE_ALARMS = 0.9, 0.05, 0.05  # the defaults everywhere
 _DOUBT = 0.1  # the share of held-out sets after which the error may exceed what was asked
@@ -222,11 +223,6 @@ def _enough_of_each(needed: int, classes: int) -> int:
     """Return how many of each class leave `needed` of every one in a random half."""
     sizes = itertools.count(2 * needed)
     return next(n for n in sizes if classes * binom.cdf(needed - 1, n, 0.5) <= 1 - _ADVICE)
-
-
-def check_rate(name: str, rate: float, usual: float) -> None:
-    if not 0 < rate < 1:
-        raise ValueError(f"{name} is a probability between 0 and 1, such as {usual}; got {rate}.")
 
 
 def _p_values(answers: Tensor, cuts: Tensor, error: float) -> Tensor:

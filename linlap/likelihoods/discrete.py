@@ -15,7 +15,7 @@ from linlap.likelihoods.curvature import Curvature, DiagonalCurvature
 from linlap.likelihoods.softmax import SoftmaxCurvature
 from linlap.likelihoods.targets import as_weights, check_finite, check_missing, match_shape, refuse
 from linlap.runtime import seeding
-from linlap.runtime.precision import full_precision
+from linlap.runtime.precision import TINY, full_precision
 
 _SUM_TOLERANCE = 0.01  # soft labels that were kept in bfloat16 miss one by up to 0.004
 # In `novelty`. Of ten scores on seven small networks, with unseen classes and with other images,
@@ -243,7 +243,7 @@ class ClassDistribution(TargetDistribution):
         likelihood, probs = self.likelihood, self.class_probs
         shares = likelihood.label_shares(self.belief.mean, targets)
         uniform = torch.special.ndtr(seeding.normal(shares.shape[:-1], probs, "labels", key))
-        passed = shares.cumsum(-1)[..., :-1] < uniform[..., None].clamp(min=1e-30)
+        passed = shares.cumsum(-1)[..., :-1] < uniform[..., None].clamp(min=TINY)
         labels, observed = passed.sum(-1), likelihood.observed(targets)
         scores = -probs.gather(-1, labels[..., None])[..., 0]
         wrong = observed & (labels != probs.argmax(-1))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from linlap.arrays import as_tensor
+from linlap.runtime.arguments import check_choice
 
 
 class RowError(ValueError):
@@ -51,8 +52,7 @@ def match_shape(targets: Tensor, shape: tuple[int, ...], outputs: Tensor) -> Ten
 
 
 def check_missing(missing: str) -> None:
-    if missing not in ("refuse", "ignore"):
-        raise ValueError(f"missing must be 'refuse' or 'ignore', not {missing!r}.")
+    check_choice("missing", missing, ("refuse", "ignore"))
 
 
 def check_finite(targets: Tensor, likelihood: Any) -> None:
@@ -78,6 +78,26 @@ def as_weights(name: str, given: Any) -> tuple[float, ...] | None:
     if not ((values.isfinite() & (values >= 0)).all() and values.any()):
         raise ValueError(f"{name} must be finite, not negative and not all zero; got {given}.")
     return tuple(values.tolist())
+
+
+def read_weights(sample_weight: Any, n_rows: int) -> Tensor | None:
+    """Return checked weights, (rows, 1)."""
+    if sample_weight is None:
+        return None
+    weight = as_numbers(sample_weight).clone()
+    if weight.shape not in ((n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f"sample_weight has shape {tuple(weight.shape)}, but the data has {n_rows:,} rows. "
+            "Give one number for each, in the order of the data set."
+        )
+    refuse(
+        ~(weight.isfinite() & (weight >= 0)),
+        weight,
+        "sample_weight is {}. Weights must be finite and not negative; 0 leaves an example out.",
+    )
+    if not weight.any():
+        raise ValueError("sample_weight is zero everywhere, which leaves no data.")
+    return weight.view(-1, 1)
 
 
 def along(values: Tensor, axis: int | None) -> Tensor:

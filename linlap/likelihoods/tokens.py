@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from linlap.likelihoods.base import Likelihood
 from linlap.likelihoods.curvature import Curvature
 from linlap.likelihoods.discrete import Categorical
 from linlap.runtime import seeding
+from linlap.runtime.arguments import check_whole
 
 _LARGE_VOCABULARY = 1000  # from here a row for each token and class is out of reach
 _ROWS = 4096  # for the whole data, by default; each costs about two forward passes of a sequence
@@ -43,9 +43,8 @@ class Tokens(Categorical):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, n in (("probes", self.probes or 0), ("virtual_tokens", self.virtual_tokens)):
-            if not (isinstance(n, Integral) and n >= 0):
-                raise ValueError(f"{name} must be a whole number from 0 up, not {n!r}.")
+        check_whole("probes", self.probes or 0, 0)
+        check_whole("virtual_tokens", self.virtual_tokens, 0)
         object.__setattr__(self, "virtual_tokens", int(self.virtual_tokens))  # for a file's JSON
 
     @property

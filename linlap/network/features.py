@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from linlap.network import selection
 from linlap.network.autograd import close, failure_reason
@@ -82,18 +82,3 @@ def find_layer(network: Network, example: Inputs) -> FeatureLayer | None:
         return first is not None and second is not None and close(second, first[order], _AGREEMENT)
 
     return None if failure_reason(keeps_the_order) else layer
-
-
-def recording(
-    model: nn.Module, layer: FeatureLayer, run: Callable[[], Tensor], inputs: list[Tensor]
-) -> list[Tensor]:
-    """Return the features and the outputs of a module that no one else is using."""
-    recorder, own = Recorder([layer.name]), model.get_submodule(layer.name)
-    forward = own.forward
-    vars(own)["forward"] = partial(recorder.wrappers[layer.name], forward)
-    try:
-        outputs = run()
-    finally:
-        vars(own)["forward"] = forward
-    features = layer.features(recorder, inputs, inputs[0].shape[0])
-    return [outputs] if features is None else [features, outputs]

@@ -4,9 +4,9 @@ A batch that cannot be cut along axis 0, such as graphs with their nodes joined,
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain, repeat
+from itertools import chain, groupby, repeat
 from typing import Any
 
 import numpy as np
@@ -150,3 +150,31 @@ def joined(batches: list[Inputs]) -> Inputs:
             "predict one batch at a time."
         )
     return with_tensors(batches[0], map(torch.cat, columns))
+
+
+def is_separable(inputs: Inputs) -> bool:
+    """Return whether its examples can be stacked anew, unlike a graph's or sparse ones."""
+    parts = inputs if type(inputs) is tuple else (inputs,)
+    is_whole = any(isinstance(part, Joined) or is_graph(part) for part in parts)
+    return not is_whole and all(x.layout == torch.strided for x in tensors(inputs))
+
+
+def form_of(inputs: Inputs) -> object:
+    """Return what two batches must share to be joined."""
+    return (
+        repr(map_tensors(lambda x: (x.shape[1:], x.dtype), inputs))
+        if is_separable(inputs)
+        else object()
+    )
+
+
+def example_of(inputs: Inputs, size: int) -> Inputs:
+    """Return the first examples, repeated so that even a lone one shows which axis is the batch."""
+    return map_tensors(Tensor.detach, take(inputs, [i % count(inputs) for i in range(size)]))
+
+
+def rebatched(batches: Iterable[Inputs], size: int) -> Iterator[Inputs]:
+    """Yield the same examples in batches of at most `size`, with neighbours of one form joined."""
+    for _, alike in groupby(batches, form_of):
+        whole = joined(list(alike))
+        yield from (take(whole, slice(at, at + size)) for at in range(0, count(whole), size))

@@ -4,7 +4,7 @@ torch.func.functional_call swaps weights in the module itself, which threads wou
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,16 @@ def nested(inner: Wrappers, outer: Wrappers) -> Wrappers:
         return outer[name](partial(inner[name], forward), *args, **kwargs)
 
     return {**inner, **outer} | {name: partial(both, name) for name in outer if name in inner}
+
+
+@contextmanager
+def wrapped(layers: Mapping[str, nn.Module], wrappers: Wrappers) -> Iterator[None]:
+    """Wrap these layers of a module that no one else is using."""
+    with ExitStack() as undo:
+        for name, wrapper in wrappers.items():
+            undo.callback(vars(layers[name]).update, forward=layers[name].forward)
+            vars(layers[name])["forward"] = partial(wrapper, layers[name].forward)
+        yield
 
 
 class Replicas:
@@ -57,12 +67,8 @@ class Replicas:
         def call(*args: Any, **kwargs: Any) -> Any:
             return functional_call(replica.layers[""], placed, args, kwargs, tie_weights=False)
 
-        forwards = {name: replica.layers[name].forward for name in wrappers}
-        for name, forward in forwards.items():
-            vars(replica.layers[name])["forward"] = partial(wrappers[name], forward)
-        yield call if placed else replica.layers[""]
-        for name, forward in forwards.items():
-            vars(replica.layers[name])["forward"] = forward
+        with wrapped(replica.layers, wrappers):
+            yield call if placed else replica.layers[""]
         # Not after an error, which may have left the model's own state half changed.
         self._idle.append(replica)
 

@@ -1,7 +1,7 @@
 """Which of a model's parameters are uncertain, by name and in the model's order."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -77,12 +77,9 @@ def _ignores_size(forward: Callable[..., Any], x: Tensor, args: Any, kwargs: Any
 
 
 def adapters(module: nn.Module) -> list[str]:
-    return _names(module, _adapters(module))
-
-
-def _adapters(module: nn.Module) -> Iterator[Tensor]:
-    """Yield the parameters of peft's active adapters, and of the layers saved with them."""
+    """Return the parameters of peft's active adapters, and of the layers saved with them."""
     layer: Any
+    chosen: list[Tensor] = []
     for layer in module.modules():
         holders = list(getattr(type(layer), "adapter_layer_names", ()))
         if "prompt_encoder" in dict(layer.named_children()):
@@ -90,13 +87,11 @@ def _adapters(module: nn.Module) -> Iterator[Tensor]:
         if not holders or any(getattr(layer, off, False) for off in ("merged", "disable_adapters")):
             continue
         holders += vars(layer).get("adapter_layer_names", ())
-        for name, value in layer.named_parameters():
-            if any(
-                f"{name}.".startswith(f"{holder}.{adapter}.")
-                for holder in holders
-                for adapter in layer.active_adapters
-            ):
-                yield value
+        own = tuple(
+            f"{holder}.{adapter}." for holder in holders for adapter in layer.active_adapters
+        )
+        chosen += [x for name, x in layer.named_parameters() if f"{name}.".startswith(own)]
+    return _names(module, chosen)
 
 
 def unused(module: nn.Module, uncertain: Collection[str], run: Callable[..., Tensor]) -> list[str]:

@@ -21,22 +21,27 @@ def available_memory(device: torch.device, group: ProcessGroup = ALONE) -> float
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return min(group.poll(torch.cuda.mem_get_info(device)[0] + idle))
+    free = min(psutil.virtual_memory().available, container_memory())
     neighbours = min(group.size, int(os.environ.get("LOCAL_WORLD_SIZE", group.size)))
-    return min(group.poll(host_memory() / neighbours))
+    return min(group.poll(free / neighbours))
 
 
-def check_room(needed: float, device: torch.device, what: str, remedy: str) -> None:
-    """Refuse a result of so many bytes if it cannot fit."""
-    if needed > _SMALL_BYTES and needed > (free := available_memory(device)):
+def check_room(
+    count: int,
+    each: float,
+    device: torch.device,
+    what: str,
+    remedy: str,
+    group: ProcessGroup = ALONE,
+) -> None:
+    """Refuse `count` things of `each` bytes if they cannot fit. `remedy` may ask how many do."""
+    if (needed := count * each) > _SMALL_BYTES and needed > (
+        free := available_memory(device, group)
+    ):
         raise MemoryError(
-            f"{what} would take about {needed / 2**30:,.2f} GiB, and {free / 2**30:.2f} GiB is "
-            f"free. {remedy}"
+            f"{count:,} {what} would take about {needed / 2**30:,.2f} GiB, and {free / 2**30:.2f} "
+            f"GiB is free. {remedy.format(f'{int(free // each):,}')}"
         )
-
-
-def host_memory() -> float:
-    """Return the bytes that the machine has free, or that this container has if they are fewer."""
-    return min(psutil.virtual_memory().available, container_memory())
 
 
 def container_memory(root: Path = Path("/")) -> float:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from tqdm.auto import tqdm
 
+from linlap.runtime.arguments import check_positive
 from linlap.runtime.memory import available_memory
 from linlap.runtime.processes import ALONE, ProcessGroup, joining
 
@@ -146,11 +147,3 @@ def finish(steps: Generator[float, None, T]) -> T:
             next(steps)
         except StopIteration as end:
             return end.value
-
-
-def check_positive(**limits: float | None) -> None:
-    for name, value in limits.items():
-        if value is not None and not value > 0:
-            raise ValueError(
-                f"{name} must be positive; got {value!r}. Leave it out for the default."
-            )

@@ -15,10 +15,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from linlap.runtime import seeding
 from linlap.solvers.budget import Budget, ConvergenceWarning, finish
 from linlap.solvers.lanczos import Lanczos
-from linlap.solvers.operator import GramOperator, Operator
+from linlap.solvers.operator import Operator
 from linlap.solvers.preconditioning import noisy_factor
 from linlap.solvers.registry import Method
 from linlap.solvers.rows import Rows
@@ -35,15 +34,14 @@ _THINNING = 0.3  # the |g|^2 / noise below which rows are subsampled
 # A logarithm is an integral of 1 / (a + s) over s. The trapezoid rule at these powers of e is good
 # to eight digits, for eigenvalues from 1e-2 to 1e10.
 _LOG_SHIFTS = range(-23, 42)
-# What no eigenvalue is expected to be below: of I + G'G / noise, and of a preconditioned kernel.
-_FLOOR, _PRECONDITIONED_FLOOR = 0.99, 0.1
+_FLOOR = 0.99  # what no eigenvalue of I + G'G / noise is expected to be below
 
 
 @dataclass(frozen=True)
 class Determinant:
     value: float  # log det(I + G'G / noise)
     error: float  # its standard error, with the bounds on its biases
-    form: float = 0.0  # the sum of v'H^-1 v, where H is K + noise for a `GramOperator`
+    form: float = 0.0  # the sum of v'H^-1 v, where H is K + noise for a kernel
     form_error: float = 0.0
     converged: bool = True
 
@@ -64,39 +62,13 @@ def probe_count(n_samples: int, length: int) -> int:
     return max(_PROBES[0], min(n_samples, _PROBES[1], _NUMBERS // length))
 
 
-def _exact(operator: Operator, image: Callable[[Rows], Tensor]) -> Determinant:
+def by_cholesky(operator: Operator, image: Callable[[Rows], Tensor]) -> Determinant:
     """Return it with the quadratic form of (G G' + noise)^-1 in the rows' `image`."""
     rows = finish(operator.all_rows())
     factor = noisy_factor(rows.gram(), rows.noise)
     value = float(2 * factor.diagonal().log().sum() - rows.noise.log().sum())
     form = torch.linalg.solve_triangular(factor, image(rows).T, upper=False).square().sum()
     return Determinant(value, 0.0, float(form))
-
-
-def of_kernel(
-    operator: GramOperator, method: Method, budget: Budget, vectors: Tensor
-) -> Determinant:
-    """Return the log-determinant, and the quadratic form of `vectors`, (k, points) in float64.
-
-    The preconditioner's determinant is known, so the probes estimate only what it misses.
-    """
-    if method.kind.FACTORISES:
-        return _exact(operator, lambda rows: vectors)
-    inverse, noise = operator.preconditioner(), operator.variances.double()
-
-    def product(white: Tensor) -> Generator[float, None, Tensor]:
-        values = inverse.root_transpose(white)
-        return inverse.root((yield from operator.gram_matvec(values)).double() + noise * values)
-
-    probes = seeding.normal((operator.n_samples, len(noise)), noise, "determinant").sign()
-
-    def logarithm(shifts: Tensor, resolvents: Tensor) -> Tensor:
-        return len(noise) / (1 + shifts) - resolvents
-
-    found = _integrate(
-        product, probes, inverse.root(vectors), logarithm, _PRECONDITIONED_FLOOR, budget
-    )
-    return replace(found, value=found.value + inverse.log_determinant() - float(noise.log().sum()))
 
 
 def of_weights(
@@ -109,7 +81,7 @@ def of_weights(
     the posterior, which show what it does to the result, light rows are thinned.
     """
     if method.kind.FACTORISES:
-        found = _exact(operator, lambda rows: rows.matvec(vectors))
+        found = by_cholesky(operator, lambda rows: rows.matvec(vectors))
         return replace(found, form=float(vectors.square().sum()) - found.form)
     thinning, like, size = _THINNING if samples is not None else 0.0, operator.centres, method.size
     by_rows = size.kept_rows * size.row_flops < size.product_flops
@@ -142,7 +114,7 @@ def of_weights(
         return resolvents / (1 + shifts)
 
     probes, effects = _run(start(), budget)
-    found = _integrate(product, probes, vectors, logarithm, _FLOOR, budget)
+    found = by_quadrature(product, probes, vectors, logarithm, _FLOOR, budget)
     bias, variance = effects.tolist()
     # The bias is known only to the second order, so half of it counts as error too.
     error = math.hypot(found.error, math.sqrt(variance), bias / 2)
@@ -159,7 +131,7 @@ def _thinning_effects(operator: Operator, rows: Rows, samples: Tensor) -> Tensor
     return torch.stack([leverage - leverage.log1p(), leverage.log1p().square()]) @ dropped
 
 
-def _integrate(
+def by_quadrature(
     product: Product,
     probes: Tensor,
     vectors: Tensor,

@@ -3,16 +3,50 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from linlap.solvers.cost import Cost, Size
 from linlap.solvers.operator import Operator
 
 Record = dict[str, Any]  # tensors and JSON
+
+
+@dataclass(frozen=True)
+class Size:
+    """What a solver needs to know of a problem to state its cost, before the operator is built."""
+
+    rows: int
+    kept_rows: float  # after thinning
+    weights: int  # the numbers in one answer
+    columns: int
+    groups: int  # noise levels
+    itemsize: int
+    explicit: bool  # whether z is held as weights, and not as the coefficients of G's rows
+    block_rows: int
+    batch_outputs: float  # the numbers in one column's product with a batch
+    base_bytes: float  # what any solver needs
+    spare_bytes: float  # how much more than the leanest solver's memory a faster one may take
+    row_flops: float  # to produce one row
+    product_flops: float  # of G G' with all the columns
+    product_seconds: float  # the same on a typical machine
+    mode_flops: float = 0.0  # of a softmax's mode, solved for as accurately as by a factorisation
+    rounds: int = 1  # of tuning, at a guess
+    stiff: bool = False  # whether the spectrum is too wide for stochastic steps
+    noiseless: bool = False  # nearly, so that an iterative solver needs many more passes
+    preconditioner_bytes: float = 0.0  # if the operator has its own
+    row_numbers: int | None = None  # that a block holds for each row, if it does not write them out
+    own_solvers: dict[str, Any] = field(default_factory=dict)  # the model's forms of some, by name
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: float  # of a whole fit, at a guess
+    bytes: float  # beyond `Size.base_bytes`
+    passes: tuple[float, float] = (10, 100)  # of a tuned fit: few and many
+    least_passes: float = 0.0  # of products, before which the answers are of no use
 
 
 @dataclass(frozen=True)
@@ -45,6 +79,7 @@ class Iteration(ABC):
 
     # Whether a step that is cut short gives nothing, so that the first must outlast any budget.
     ATOMIC: ClassVar[bool] = False
+    SAVED: ClassVar[tuple[str, ...]] = ()  # the attributes that a state file keeps, by these names
     resumable: bool = False  # whether its record would keep what the present step has done so far
     has_swept_once: bool = False  # and no more, so that its answer is likely to be too small
 
@@ -69,10 +104,14 @@ class Iteration(ABC):
 
     def record(self) -> Record:
         """Return what `restore` needs. With nothing in it, a resumed fit repeats the solve."""
-        return {}
+        return {name: getattr(self, name) for name in self.SAVED}
 
-    def restore(self, record: Record) -> None:  # noqa: B027
-        """Go on from a `record`, in a new object on the same operator."""
+    def restore(self, record: Record) -> None:
+        """Go on from a `record`, in a new object on the same operator, perhaps more precise."""
+        for name in self.SAVED:
+            own, saved = getattr(self, name), record[name]
+            is_tensor = isinstance(own, Tensor) and isinstance(saved, Tensor)
+            setattr(self, name, saved.to(own) if is_tensor else saved)
 
 
 class Solver(Iteration):

@@ -6,15 +6,13 @@ Costs are counted and never timed, so that the choice does not depend on how bus
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 
-from linlap.solvers.budget import Budget, check_positive
-from linlap.solvers.cost import Cost, Size
-from linlap.solvers.interface import Solver
+from linlap.runtime.arguments import check_choice, check_positive, check_whole
+from linlap.solvers.budget import Budget
+from linlap.solvers.interface import Cost, Size, Solver
 from linlap.solvers.methods import primal_cg
 from linlap.solvers.methods.cg import CGSolver
 from linlap.solvers.methods.dual import DualSolver
-from linlap.solvers.methods.dual_descent import DualDescent
 from linlap.solvers.methods.exact import ExactSolver
 from linlap.solvers.methods.sgd import SGDSolver
 from linlap.solvers.operator import Operator
@@ -25,7 +23,6 @@ SOLVERS: dict[str, type[Solver]] = {
     "cg": CGSolver,
     "exact": ExactSolver,
 }
-_FOR_KERNELS: dict[str, type[Solver]] = {"sgd": DualDescent}
 
 # Arithmetic that takes a few seconds. Among solvers this cheap, the most accurate is taken. A
 # problem that has one can afford the finer tolerance, with any solver.
@@ -45,7 +42,7 @@ class Method:
     def kind(self) -> type[Solver]:
         if self.name == "cg" and primal_cg.suits(self.size):
             return primal_cg.PrimalCG
-        return (SOLVERS if self.size.explicit else SOLVERS | _FOR_KERNELS)[self.name]
+        return (SOLVERS | self.size.own_solvers)[self.name]
 
     @property
     def tolerance(self) -> float:
@@ -114,10 +111,4 @@ def choose(
 def check_solve(solver: str, n_samples: int, tolerance: float | None = None) -> None:
     check_choice("solver", solver, ("auto", *SOLVERS))
     check_positive(tolerance=tolerance)
-    if not isinstance(n_samples, Integral) or n_samples < 2:
-        raise ValueError(f"n_samples must be a whole number, at least 2; got {n_samples!r}.")
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
+    check_whole("n_samples", n_samples, 2)

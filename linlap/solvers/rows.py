@@ -18,17 +18,12 @@ BACKLOG = 4
 class Rows(Protocol):
     """Some rows of G, with their targets and their noise."""
 
+    noise: Tensor  # (rows,), variances
+    groups: Tensor  # (rows,), the noise level that each row has
+
     @property
     def targets(self) -> Tensor:
         """(k, rows)"""
-
-    @property
-    def noise(self) -> Tensor:
-        """(rows,), variances."""
-
-    @property
-    def groups(self) -> Tensor:
-        """(rows,), the noise level that each row has."""
 
     def matvec(self, weights: Tensor) -> Tensor:
         """Return G z: (k, weights) -> (k, rows)."""
@@ -40,8 +35,7 @@ class Rows(Protocol):
 class HeldRows(Rows, Protocol):
     """Rows that are in memory, so that their Gram matrix is cheap."""
 
-    @property
-    def ids(self) -> Tensor: ...
+    ids: Tensor
 
     def gram(self) -> Tensor:
         """Return G G', or an estimate of it unless the operator has `exact_grams`."""

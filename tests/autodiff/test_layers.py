@@ -149,8 +149,8 @@ def test_rows_and_products_are_the_dense_ones(case, weights, as_if_large, monkey
     jacobian = linearised(model.double(), x, weights)
     assert max(errors(jacobian, model, x)) < 1e-9
     if weights is None:
-        assert (jacobian._dispatch.layerwise is not None) == by_layer
-        assert jacobian._dispatch.own_layers == (case != "no second derivative")
+        assert (jacobian.dispatch.layerwise is not None) == by_layer
+        assert jacobian.dispatch.own_layers == (case != "no second derivative")
 
 
 def test_a_weight_that_later_examples_use_in_another_way():
@@ -159,7 +159,7 @@ def test_a_weight_that_later_examples_use_in_another_way():
 
     model, x = with_layer(forward)()[0].double(), torch.randn(7, 4).double()
     jacobian = linearised(model, x)
-    assert jacobian._dispatch.layerwise is not None
+    assert jacobian.dispatch.layerwise is not None
     assert max(errors(jacobian, model, x + 200)) < 1e-9
 
 
@@ -240,12 +240,14 @@ def test_a_wide_convolution_gives_torchs_values_in_torchs_layout(layout):
 def test_bfloat16_is_used_where_it_pays_and_keeps_two_digits(monkeypatch):
     model, x = models.digits_resnet(trained=True).eval(), models.digits_data()[0][0][:7]
     monkeypatch.setattr(dispatch, "has_bfloat16", lambda device: True)
-    assert linearised(model, x).fast_dtype() == torch.float32  # too small
+    assert linearised(model, x).dispatch.fast_dtype == torch.float32  # too small
     monkeypatch.setattr(forwards, "_HEAVY_FLOPS", 0)
     jacobian = linearised(model, x)
-    assert jacobian.fast_dtype() == torch.bfloat16
+    assert jacobian.dispatch.fast_dtype == torch.bfloat16
     assert all(1e-4 < error < 0.015 for error in errors(jacobian, model, x, torch.bfloat16))
-    assert linearised(copy.deepcopy(model).double(), x.double()).fast_dtype() == torch.float64
+    assert (
+        linearised(copy.deepcopy(model).double(), x.double()).dispatch.fast_dtype == torch.float64
+    )
 
     monkeypatch.setattr(jacobians, "_ROUNDING_FLOPS", 0)
     vectors = torch.randn(2, jacobian.network.size)
@@ -253,14 +255,14 @@ def test_bfloat16_is_used_where_it_pays_and_keeps_two_digits(monkeypatch):
     assert torch.equal(jacobian.predict(x, vectors, False)[1], jacobian.jvp(x, vectors))
 
     monkeypatch.setattr(dispatch, "has_bfloat16", lambda device: False)
-    assert linearised(model, x).fast_dtype() == torch.float32
+    assert linearised(model, x).dispatch.fast_dtype == torch.float32
 
 
 def test_bfloat16_is_refused_where_large_terms_cancel(monkeypatch):
     monkeypatch.setattr(dispatch, "has_bfloat16", lambda device: True)
     monkeypatch.setattr(forwards, "_HEAVY_FLOPS", 0)
     model = with_layer(lambda x, a, b: b(a(x + 100) - a(100 + 0 * x)))()[0]
-    assert linearised(model, torch.randn(4, 4)).fast_dtype() == torch.float32
+    assert linearised(model, torch.randn(4, 4)).dispatch.fast_dtype == torch.float32
 
 
 def test_approximate_predictions_are_near_the_dense_linearisation():
@@ -314,6 +316,6 @@ def test_reverse_products_of_examples_with_unequal_numbers_of_rows(shape):
     jacobian = linearised(model, x)
     matrix = dense.jacobian(model, list(jacobian.network.weights), x)[1]
     cotangents, vectors = torch.randn(7, 3).double(), torch.randn(5, matrix.shape[2]).double()
-    found = jacobian._dispatch.layerwise.jvp(x, examples, cotangents, vectors, x.dtype)
+    found = jacobian.dispatch.layerwise.jvp(x, examples, cotangents, vectors, x.dtype)
     expected = torch.einsum("nc,ncp,kp->kn", cotangents, matrix[examples], vectors)
     assert dense.relative_error(found, expected) < 1e-12

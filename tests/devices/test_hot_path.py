@@ -37,9 +37,7 @@ def test_the_count_notices_each_kind_of_wait():
 
 @pytest.mark.parametrize("part", ["samples", "mode", "lottery"])
 def test_no_step_inside_a_sweep_waits(operator, part):
-    solver = (
-        DualSolver(operator, 0.2) if part == "samples" else DualMode(operator, operator.labels())
-    )
+    solver = DualSolver(operator, 0.2) if part == "samples" else DualMode(operator, None)
     if part == "lottery":
         finish(solver.advance(0.2))
         assert solver._threshold is None

@@ -310,7 +310,7 @@ states._WAIT_PER_SAVE = 0
 torch.set_num_threads(1)
 update = DualMode._update
 def dying(self, *args):
-    if self._sweeps == 1 and self._visited:
+    if self.sweeps == 1 and self._visited:
         os.kill(os.getpid(), int(sys.argv[2]))
     return update(self, *args)
 DualMode._update = dying

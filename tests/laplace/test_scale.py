@@ -16,6 +16,7 @@ from linlap.autodiff.jacobian import Jacobian
 from linlap.data.sources import DatasetSource
 from linlap.laplace.ggn import row_cache
 from linlap.laplace.inference.dual_mode import DualMode
+from linlap.laplace.inference.logits import Logits
 from linlap.laplace.model import training_set
 from linlap.network.network import Network
 from linlap.solvers.budget import finish
@@ -48,7 +49,7 @@ class Waits(TorchFunctionMode):
 @pytest.mark.parametrize("part", ["samples", "mode"])
 def test_the_host_waits_only_at_the_ends_of_a_pass(part):
     operator = trained.dual_operator(*trained.digits()[:2], "g")
-    mode = DualMode(operator, operator.labels())
+    mode = DualMode(operator, None)
     steps = (mode if part == "mode" else DualSolver(operator, 0.2)).advance(0.2)
     next(steps)
     with Waits() as during:
@@ -67,13 +68,14 @@ def test_the_mode_is_right_although_sure_examples_are_skipped(misled, monkeypatc
     model = trained.train(nn.Linear(20, 4), x, y, nn.functional.cross_entropy, 100)
     operator = trained.dual_operator(model, (x, y), "isotropic")
     operator = replace(operator, scale=torch.full_like(operator.scale, 0.5))
-    mode, visits, update = DualMode(operator, operator.labels()), [], DualMode._update
+    mode, visits, update = DualMode(operator, None), [], DualMode._update
     monkeypatch.setattr(DualMode, "_update", lambda *a: visits.append(len(a[2])) or update(*a))
     finish(mode.advance(0.1))
-    for batch in operator.labels().batches() if misled else []:
-        if batch.index % 2:  # these now look sure, whatever they are
-            mode._total -= batch.vjp(mode._duals[batch.index])
-            mode._duals[batch.index] = 0 * mode._duals[batch.index]
+    for examples in operator.data.read(range(operator.n_batches)) if misled else []:
+        batch = Logits(operator, examples, operator.data.jacobian, {})
+        if examples.index % 2:  # these now look sure, whatever they are
+            mode.total -= batch.vjp(mode.duals[examples.index])
+            mode.duals[examples.index] = 0 * mode.duals[examples.index]
     counts, error = [], 1.0
     while error > 0.1 and len(counts) < 60:
         visits.clear()
@@ -89,8 +91,8 @@ def test_the_mode_is_right_although_sure_examples_are_skipped(misled, monkeypatc
 
 def mode_after_some_passes(model, train, slack):
     operator = trained.dual_operator(model, train, "isotropic")
-    operator = operator if slack is None else replace(operator, logit_tolerance=slack)
-    mode = DualMode(operator, operator.labels())
+    operator = operator if slack is None else replace(operator, tolerance=slack)
+    mode = DualMode(operator, None)
     for _ in range(3):
         list(mode.advance(0.2))
     return mode.solution()
@@ -199,9 +201,9 @@ def test_rounding_in_a_long_sum_does_not_turn_a_large_model_off_the_fast_path():
     network = Network(model)
     network.select(None)
     jacobian = Jacobian(network, torch.randn(4, 400))
-    x = jacobian._forward.example
-    assert jacobian._dispatch.is_adjoint(lambda v: jacobian.jvp(x, v[None])[0])
-    assert not jacobian._dispatch.is_adjoint(lambda v: 1.01 * jacobian.jvp(x, v[None])[0])
+    x = jacobian.forward.example
+    assert jacobian.dispatch.is_adjoint(lambda v: jacobian.jvp(x, v[None])[0])
+    assert not jacobian.dispatch.is_adjoint(lambda v: 1.01 * jacobian.jvp(x, v[None])[0])
 
 
 @pytest.mark.parametrize(("room", "saving"), [(2**31, 0.5), (24_000, 0.5), (12_000, 0.7)])

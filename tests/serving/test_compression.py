@@ -172,9 +172,9 @@ def test_of_large_data_it_uses_a_few_from_all_over(monkeypatch):
 
     posterior.compressed(Large())
     assert len(set(read)) == len(read) == 1024
-    record = compression.compression.with_features
+    record = compression.surrogate.with_features
     spy = lambda network, layer, x: used.append(x[:, 0]) or record(network, layer, x)  # noqa: E731
-    monkeypatch.setattr(compression.compression, "with_features", spy)
+    monkeypatch.setattr(compression.surrogate, "with_features", spy)
     posterior.compressed(iter(torch.linspace(0, 1, 5000)[:, None].repeat(1, 10).split(500)))
     assert len(torch.cat(used).unique()) == 1024
     for places in (torch.cat(used), torch.tensor(read) / 10**5):

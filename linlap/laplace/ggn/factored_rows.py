@@ -13,7 +13,7 @@ from torch import Tensor
 
 from linlap.autodiff import factors
 from linlap.autodiff.factors import Factors
-from linlap.autodiff.jacobian import Jacobian
+from linlap.autodiff.jacobian import Jacobian, equal_parts
 from linlap.laplace.ggn.row_requests import RowRequest
 from linlap.network.inputs import Inputs
 from linlap.solvers.rows import RowMatrix
@@ -40,7 +40,7 @@ def choose(jacobian: Jacobian, columns: int) -> Factoring | None:
     if network.size < _LEAST_WEIGHTS or network.device.type != "cpu":
         return None
     transposed, factored, numbers = {}, 0, 0
-    for name, (positions, is_transposed) in jacobian.positions.items():
+    for name, (positions, is_transposed) in jacobian.dispatch.positions.items():
         weight = network.weights[name]
         is_cheap = positions <= min(_MOST_POSITIONS, _MOST_PRODUCTS / columns)
         if is_cheap and weight.numel() >= _LEAST_LAYER:
@@ -100,15 +100,17 @@ class FactoredWriter:
             slot = self._sketch_slots[name][start + first :][: len(index)]
             slot.addcmul_(factors.sketch(patches[index], gradients), self._sketch_scales[name])
 
-        slots = {name: slot[own] for name, slot in self._slots.items()}
+        layerwise, dtype = self._jacobian.dispatch.layerwise, self._written.dtype
+        assert layerwise is not None
         try:
-            self._jacobian.factor_rows(
-                inputs, cotangents, self._scale, examples, slots, self._written.dtype, keep
-            )
+            for part in equal_parts(len(examples), self._jacobian.rows_per_call(inputs)):
+                slots = {name: slot[own][part] for name, slot in self._slots.items()}
+                some = inputs, examples[part], cotangents[part]
+                layerwise.write(*some, self._scale, slots, dtype, partial(keep, part.start))
         except NotImplementedError:
             return self._write_whole(partial(self._whole_rows, inputs, cotangents, examples, start))
-        for name, part in found:
-            self._factors[name].append(part)
+        for name, factor in found:
+            self._factors[name].append(factor)
 
     def _whole_rows(
         self, inputs: Inputs, cotangents: Tensor, examples: Tensor, start: int

@@ -28,14 +28,10 @@ class Products:
     def targets(self) -> Tensor:
         return self.find_targets(self)
 
-    @cached_property
-    def groups(self) -> Tensor:
+    def __post_init__(self) -> None:
         rows = self.batch.curvature.weights.numel()
-        return torch.arange(rows, device=self.levels.device) % len(self.levels)
-
-    @cached_property
-    def noise(self) -> Tensor:
-        return self.levels[self.groups]
+        self.groups = torch.arange(rows, device=self.levels.device) % len(self.levels)
+        self.noise = self.levels[self.groups]
 
     def matvec(self, weights: Tensor) -> Tensor:
         tangents = self.jacobian.jvp(self.batch.inputs, weights.to(self.scale) * self.scale)

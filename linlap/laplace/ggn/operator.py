@@ -14,7 +14,6 @@ from linlap.laplace.ggn.row_requests import RowRequest, merged
 from linlap.laplace.model.examples import Examples
 from linlap.laplace.model.training_set import TrainingSet
 from linlap.runtime import seeding
-from linlap.runtime.processes import ProcessGroup
 from linlap.solvers.operator import Operator
 from linlap.solvers.rows import HeldRows
 
@@ -53,17 +52,9 @@ class GGNOperator(Operator):
     factoring: Factoring | None = None  # without one, the rows are written out
     _ids: dict[float, Tensor] = field(default_factory=dict)  # by threshold
 
-    @property
-    def n_batches(self) -> int:  # type: ignore[override]
-        return self.data.n_batches
-
-    @property
-    def peers(self) -> ProcessGroup:  # type: ignore[override]
-        return self.data.group
-
-    @property
-    def exact_grams(self) -> bool:  # type: ignore[override]
-        return self.factoring is None
+    def __post_init__(self) -> None:
+        data, exact_grams = self.data, self.factoring is None
+        vars(self).update(n_batches=data.n_batches, peers=data.group, exact_grams=exact_grams)
 
     @property
     def itemsizes(self) -> tuple[int, int]:

@@ -9,7 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from linlap.network.inputs import Inputs, Joined, is_graph, joined, map_tensors, take, tensors
+from linlap.network.inputs import (
+    Inputs,
+    form_of,
+    is_separable,
+    joined,
+    take,
+)
 
 
 @dataclass(frozen=True)
@@ -30,25 +36,16 @@ def merged(requests: Iterable[RowRequest], most: Callable[[Inputs], int]) -> Ite
     waiting: list[RowRequest] = []
     form = None
     for request in requests:
-        limit, last, form = most(request.inputs), form, _form(request.inputs)
+        limit, last, form = most(request.inputs), form, form_of(request.inputs)
         if waiting and (form != last or sum(map(len, waiting)) + len(request) > limit):
             yield _joined(waiting)
             waiting = []
-        if form is None or len(request) >= limit:
+        if not is_separable(request.inputs) or len(request) >= limit:
             yield request
         else:
             waiting.append(_without_its_batch(request))
     if waiting:
         yield _joined(waiting)
-
-
-def _form(inputs: Inputs) -> str | None:
-    """Return what two batches must share to be joined, or None if this one never can be."""
-    if isinstance(inputs, Joined) or is_graph(inputs):
-        return None
-    if any(x.layout != torch.strided for x in tensors(inputs)):
-        return None
-    return repr(map_tensors(lambda x: (x.shape[1:], x.dtype), inputs))
 
 
 def _without_its_batch(request: RowRequest) -> RowRequest:

@@ -11,7 +11,7 @@ from torch import Tensor
 from linlap.laplace.ggn.operator import GGNOperator
 from linlap.laplace.inference.logits import LEAST_NORM, Logits, residuals
 from linlap.runtime.precision import TINY
-from linlap.solvers.interface import Iteration, Record, Solver, Step, Steps
+from linlap.solvers.interface import Iteration, Solver, Step, Steps
 
 
 class ConjugateMode(Iteration):
@@ -21,15 +21,16 @@ class ConjugateMode(Iteration):
     """
 
     PASSES = (20, 100)
+    SAVED = ("answer", "logits", "descent", "direction", "decrement")
 
     def __init__(self, operator: GGNOperator, solver: Solver) -> None:
         assert operator.mode_start is not None
         self._operator, self._precondition = operator, solver.covariance
-        self._direction = operator.mode_start.to(operator.centres)
-        self._answer = torch.zeros_like(self._direction)
-        self._logits = self._answer.new_zeros(0)
-        self._descent = torch.zeros_like(self._answer)
-        self._decrement = math.inf
+        self.direction = operator.mode_start.to(operator.centres)
+        self.answer = torch.zeros_like(self.direction)
+        self.logits = self.answer.new_zeros(0)
+        self.descent = torch.zeros_like(self.answer)
+        self.decrement = math.inf
 
     def _batches(self) -> Iterator[Logits]:
         operator, data = self._operator, self._operator.data
@@ -39,15 +40,15 @@ class ConjugateMode(Iteration):
     def advance(self, target: float) -> Steps:
         count, parts, all_counts, offsets = self._operator.n_batches, [], [], []
         for batch in self._batches():
-            parts.append(batch.jvp(self._direction))
-            if not len(self._logits):
-                offsets.append(batch.at(self._answer))
+            parts.append(batch.jvp(self.direction))
+            if not len(self.logits):
+                offsets.append(batch.at(self.answer))
             all_counts.append(batch.counts)
             yield 0.5 / count
         slopes, counts = torch.cat(parts), torch.cat(all_counts)
-        logits = torch.cat(offsets) if offsets else self._logits
+        logits = torch.cat(offsets) if offsets else self.logits
         length = self._line_search(logits, slopes, counts)
-        answer, logits = self._answer + length * self._direction, logits + length * slopes
+        answer, logits = self.answer + length * self.direction, logits + length * slopes
 
         descent = -answer
         gradients = residuals(logits, counts).split([len(part) for part in parts])
@@ -56,14 +57,14 @@ class ConjugateMode(Iteration):
             yield 0.5 / count
         newton = self._precondition(descent)
         # Polak and Ribiere's coefficient; an infinite decrement restarts the directions.
-        keep = max(0.0, float(newton @ (descent - self._descent)) / self._decrement)
-        self._answer, self._logits = answer, logits
-        self._direction = newton + keep * self._direction
-        self._descent, self._decrement = descent, max(float(newton @ descent), TINY)
-        return Step(math.sqrt(self._decrement) / max(float(answer.norm()), LEAST_NORM))
+        keep = max(0.0, float(newton @ (descent - self.descent)) / self.decrement)
+        self.answer, self.logits = answer, logits
+        self.direction = newton + keep * self.direction
+        self.descent, self.decrement = descent, max(float(newton @ descent), TINY)
+        return Step(math.sqrt(self.decrement) / max(float(answer.norm()), LEAST_NORM))
 
     def _line_search(self, logits: Tensor, slopes: Tensor, counts: Tensor) -> float:
-        along, norm = self._answer @ self._direction, self._direction.square().sum()
+        along, norm = self.answer @ self.direction, self.direction.square().sum()
 
         def derivative(length: float) -> float:
             descent = (residuals(logits + length * slopes, counts) * slopes).sum()
@@ -77,24 +78,9 @@ class ConjugateMode(Iteration):
         return brentq(derivative, 0, end, rtol=1e-3, disp=False) if derivative(end) > 0 else 0.0
 
     def solution(self) -> Tensor:
-        return self._answer[None]
+        return self.answer[None]
 
     def retune(self, operator: Any, ratio: Tensor) -> bool:
-        self._operator, self._answer = operator, self._answer / ratio
-        self._direction, self._decrement = torch.zeros_like(self._answer), math.inf
+        self._operator, self.answer = operator, self.answer / ratio
+        self.direction, self.decrement = torch.zeros_like(self.answer), math.inf
         return True
-
-    def record(self) -> Record:
-        return {
-            "answer": self._answer,
-            "logits": self._logits,
-            "descent": self._descent,
-            "direction": self._direction,
-            "decrement": self._decrement,
-        }
-
-    def restore(self, record: Record) -> None:
-        self._answer, self._logits, self._descent, self._direction = (
-            record[key].to(self._answer) for key in ("answer", "logits", "descent", "direction")
-        )
-        self._decrement = record["decrement"]

@@ -50,6 +50,10 @@ class DualMode(Iteration):
     """
 
     PASSES = (2, 6)  # of a tuned fit: few and many
+    SAVED = (
+        *("duals", "total", "anchor", "pull", "average", "stiffness"),
+        *("sweeps", "gap", "notes", "subsamples", "threshold"),
+    )
     resumable = True
 
     def __init__(self, operator: GGNOperator, solver: Solver) -> None:
@@ -58,53 +62,53 @@ class DualMode(Iteration):
         shape, likelihood = operator.data.jacobian.output_shape, operator.data.likelihood
         logits = likelihood.to_classes(torch.empty(1, *shape, device="meta")).shape
         self._one_position_each = operator.data.totals.all_observed and logits.numel() == logits[-1]
-        self._total = self._start.clone()  # J' times the duals
-        self._pulled = torch.empty_like(self._total)
-        self._anchor = self._before = self._start
-        self._tail = TailAverage(self._before)
-        self._pull = 0.0
-        self._none = self._total.new_zeros(0, logits[-1])
-        self._duals = [self._none] * operator.n_batches
-        self._subsamples = False  # whether this sweep draws a lottery
-        self._threshold = 0.0  # the size of a dual from which its example is sure to win it
+        self.total = self._start.clone()  # J' times the duals
+        self._pulled = torch.empty_like(self.total)
+        self.anchor = self.average = self._start
+        self._tail = TailAverage(self.average)
+        self.pull = 0.0
+        self._none = self.total.new_zeros(0, logits[-1])
+        self.duals = [self._none] * operator.n_batches
+        self.subsamples = False  # whether this sweep draws a lottery
+        self.threshold = 0.0  # the size of a dual from which its example is sure to win it
         # How far a change in the duals moves their own logits: a running mean of |J'd|^2 / |d|^2.
-        self._stiffness = self._total.new_ones(())
-        self._sweeps = 0
-        self._gap = 0.0  # the duality gap met in the last sweep
+        self.stiffness = self.total.new_ones(())
+        self.sweeps = 0
+        self.gap = 0.0  # the duality gap met in the last sweep
         self._visited: list[int] = []
-        self._notes: Record = {}
+        self.notes: Record = {}
         # This sweep's gap, curvature and positions, and the part of the gap that it skips.
-        self._sums = self._total.new_zeros(4)
+        self._sums = self.total.new_zeros(4)
 
     @property
     def has_swept_once(self) -> bool:  # type: ignore[override]
-        return self._sweeps == 1
+        return self.sweeps == 1
 
     def _weights(self) -> Tensor:
         """Return the iterate, in memory that the next step overwrites."""
-        if not self._pull:
-            return self._total
-        share = self._pull / (1 + self._pull)
-        return torch.lerp(self._total, self._anchor, share, out=self._pulled)
+        if not self.pull:
+            return self.total
+        share = self.pull / (1 + self.pull)
+        return torch.lerp(self.total, self.anchor, share, out=self._pulled)
 
     def advance(self, target: float) -> Steps:
         operator, data, peers = self._operator, self._operator.data, self._operator.peers
         mean_curvature = float(data.totals.curvature.sum()) / data.n_examples
         size = max(_FEWEST_EXAMPLES, _STEP_CURVATURE * self._none.shape[1] / mean_curvature)
-        count, lottery, done = len(self._duals), self._lottery(target), set(self._visited)
-        pending = [index for index in operator.order_of(self._sweeps) if index not in done]
-        own = (Logits(operator, x, data.own_jacobian, self._notes) for x in data.read_own(pending))
+        count, lottery, done = len(self.duals), self._lottery(target), set(self._visited)
+        pending = [index for index in operator.order_of(self.sweeps) if index not in done]
+        own = (Logits(operator, x, data.own_jacobian, self.notes) for x in data.read_own(pending))
         # A process that has run out of batches still takes part in the others' steps.
         for batch in islice(chain(own, repeat(None)), max(map(len, data.shares(pending)))):
             duals, parts = self._parts(batch, size, lottery) if batch else (self._none, [])
             turns = peers.poll([batch.examples.index, len(parts)] if batch else None)
             visited = self._visited + [turn[0] for turn in turns if turn]
-            if not self._sweeps and not operator.first_new:
+            if not self.sweeps and not operator.first_new:
                 # The first examples would keep huge duals, and make |m| too large. If they stood
                 # for all the data, they would keep tiny ones, and make it too small. So the prior
                 # grows as the root of the data seen, as in dual averaging (Xiao, 2010). That is a
                 # pull towards zero of less than none.
-                self._pull = math.sqrt(len(visited) / count) - 1
+                self.pull = math.sqrt(len(visited) / count) - 1
             for number in range(max(turn[1] for turn in turns if turn)):
                 if number < len(parts):
                     part, places, stands_for = parts[number]
@@ -114,32 +118,32 @@ class DualMode(Iteration):
                 self._tail.add(self._weights(), len(visited) / count)
             for turn, theirs in zip(turns, peers.gather(duals), strict=True):
                 if turn:
-                    self._duals[turn[0]] = theirs
+                    self.duals[turn[0]] = theirs
             spent, self._visited = len(visited) - len(self._visited), visited
             yield spent / count
         return self._end_sweep(target)
 
     def _lottery(self, target: float) -> Lottery:
         """Return, by batch, the examples to visit and how many each stands for. Empty means all."""
-        if not (self._subsamples and self._one_position_each):
+        if not (self.subsamples and self._one_position_each):
             return []
-        sizes = torch.cat([dual.abs().sum(-1) for dual in self._duals]).cpu()
+        sizes = torch.cat([dual.abs().sum(-1) for dual in self.duals]).cpu()
         if not self._visited:
-            self._threshold = max(min(target, _THINNING) * float(sizes.mean()), TINY)
-        chances = (sizes / self._threshold).clamp(_LEAST_CHANCE, 1)
-        generator = seeding.generator("mode's lottery", self._sweeps)
+            self.threshold = max(min(target, _THINNING) * float(sizes.mean()), TINY)
+        chances = (sizes / self.threshold).clamp(_LEAST_CHANCE, 1)
+        generator = seeding.generator("mode's lottery", self.sweeps)
         draws = torch.rand(len(sizes), generator=generator, dtype=torch.float32, device="cpu")
         won = draws < chances
-        places = [own.nonzero()[:, 0] for own in won.split([len(dual) for dual in self._duals])]
+        places = [own.nonzero()[:, 0] for own in won.split([len(dual) for dual in self.duals])]
         # One copy to the device for the whole sweep, since each makes the host wait.
-        joined = torch.cat(places).to(self._total.device), (1 / chances[won]).to(self._total)
+        joined = torch.cat(places).to(self.total.device), (1 / chances[won]).to(self.total)
         return list(zip(*(x.split(list(map(len, places))) for x in joined), strict=True))
 
     def _parts(
         self, batch: Logits, size: float, lottery: Lottery
     ) -> tuple[Tensor, list[tuple[Logits, Tensor, Tensor]]]:
         """Return a batch's duals, and each step's examples, positions and weights in the sums."""
-        duals = self._duals[batch.examples.index].clone()
+        duals = self.duals[batch.examples.index].clone()
         if lottery:
             places, weights = lottery[batch.examples.index]
             parts = list(batch.take(places).split(size)) if len(places) else []
@@ -165,15 +169,15 @@ class DualMode(Iteration):
 
     def _update(self, batch: Logits | None, dual: Tensor, stands_for: Tensor) -> Tensor:
         """Take one step, with the other processes, and return the batch's new duals."""
-        peers, damping = self._operator.peers, 1 + self._pull
+        peers, damping = self._operator.peers, 1 + self.pull
         counts = batch.counts if batch else dual
         logits = batch.at(self._weights()) if batch else dual
         log_probs = logits.log_softmax(-1)
         weight = counts.sum(-1, keepdim=True)
         beliefs = (counts - dual) / weight.clamp(min=TINY)
-        change = _proximal(beliefs, log_probs, weight * self._stiffness / damping) - beliefs
+        change = _proximal(beliefs, log_probs, weight * self.stiffness / damping) - beliefs
         push = weight * change
-        move = peers.total(batch.vjp(push) if batch else torch.zeros_like(self._total))
+        move = peers.total(batch.vjp(push) if batch else torch.zeros_like(self.total))
         squared_move = move @ move
 
         odds, width = move.new_zeros(()), _LONGEST_LOG_ODDS
@@ -183,7 +187,7 @@ class DualMode(Iteration):
             slope = peers.total(push.flatten() @ excess.flatten())
             odds.sub_(slope.addcmul_(length, squared_move, value=1 / damping).sign_(), alpha=width)
         length = odds.sigmoid()
-        self._total.addcmul_(move, length, value=-1)
+        self.total.addcmul_(move, length, value=-1)
 
         beliefs = F.normalize(beliefs.clamp(min=0), p=1, dim=-1)
         gap = weight * (torch.xlogy(beliefs, beliefs) - beliefs * log_probs).sum(-1, keepdim=True)
@@ -191,34 +195,34 @@ class DualMode(Iteration):
         terms = torch.cat([gap, curvature, weight.sign(), gap * (1 - 1 / stands_for)], 1)
         sums = peers.total(torch.cat([(terms * stands_for).sum(0), push.square().sum()[None]]))
         self._sums += sums[:4]
-        stiffness = (squared_move / sums[4]).where(sums[4] > TINY, self._stiffness)
-        self._stiffness = self._stiffness.lerp(stiffness, _STIFFNESS_RATE)
+        stiffness = (squared_move / sums[4]).where(sums[4] > TINY, self.stiffness)
+        self.stiffness = self.stiffness.lerp(stiffness, _STIFFNESS_RATE)
         return dual - length * push
 
     def _end_sweep(self, target: float) -> Step:
         gap, curvature, positions, skipped = self._sums.tolist()
         average = self._tail.value.clone()
-        rate, self._gap = contraction(gap, self._gap), gap
+        rate, self.gap = contraction(gap, self.gap), gap
         # The duality gap, and the pull's own gradient, bound the error in the Hessian's norm.
         bound = math.sqrt(2 * rate * max(gap - skipped, 0) + 2 * max(skipped, 0))
         # What the pull holds back is no random error, and enters |m|^2 twice over.
-        bound += 2 * self._pull * float((average - self._anchor).norm())
+        bound += 2 * self.pull * float((average - self.anchor).norm())
         norm = max(float(average.norm()), LEAST_NORM)
         error, untouched = bound / norm, math.sqrt(2 * max(skipped, 0)) / norm
         # If the skipped examples matter after all, the next sweep visits every one.
-        self._subsamples = untouched < target / 2
-        wanted = _PULL * float(self._stiffness) * curvature / positions
+        self.subsamples = untouched < target / 2
+        wanted = _PULL * float(self.stiffness) * curvature / positions
         wanted = wanted if wanted >= _LEAST_DAMPING else 1.0
-        self._pull = max(wanted, (1 + self._pull) / _PULL_DECAY) - 1
+        self.pull = max(wanted, (1 + self.pull) / _PULL_DECAY) - 1
         # Under a pull the answer creeps and swings, so that a short move shows no small error.
-        lag = max(error * self._pull / (1 + self._pull), untouched)
-        root, moved = math.sqrt(1 + self._pull), average - self._before
+        lag = max(error * self.pull / (1 + self.pull), untouched)
+        root, moved = math.sqrt(1 + self.pull), average - self.average
         # Restart when the extrapolation led uphill (O'Donoghue and Candes, 2015).
-        uphill = float((self._anchor - average) @ moved) > 0
-        self._anchor = average + (0.0 if uphill else (root - 1) / (root + 1)) * moved
-        self._before, self._visited, self._sums = average, [], torch.zeros_like(self._sums)
-        self._tail, self._sweeps = TailAverage(average), self._sweeps + 1
-        self._notes = {}
+        uphill = float((self.anchor - average) @ moved) > 0
+        self.anchor = average + (0.0 if uphill else (root - 1) / (root + 1)) * moved
+        self.average, self._visited, self._sums = average, [], torch.zeros_like(self._sums)
+        self._tail, self.sweeps = TailAverage(average), self.sweeps + 1
+        self.notes = {}
         return Step(error, rate, lag)
 
     def solution(self) -> Tensor:
@@ -227,38 +231,21 @@ class DualMode(Iteration):
     def retune(self, operator: Any, ratio: Tensor) -> bool:
         # |m|^2 follows about the root of the precision, so rescale the duals to give that.
         # A belief that this makes negative comes back at its next line search.
-        growth = ((self._total * ratio).norm() / self._total.norm()).nan_to_num(1.0)
-        self._stiffness, shrink = self._stiffness * growth**2, growth**1.5
-        self._total, self._anchor, self._before = (
-            weights * ratio / shrink for weights in (self._total, self._anchor, self._before)
+        growth = ((self.total * ratio).norm() / self.total.norm()).nan_to_num(1.0)
+        self.stiffness, shrink = self.stiffness * growth**2, growth**1.5
+        self.total, self.anchor, self.average = (
+            weights * ratio / shrink for weights in (self.total, self.anchor, self.average)
         )
-        self._duals = [dual / shrink for dual in self._duals]
-        self._operator, self._tail = operator, TailAverage(self._before)
+        self.duals = [dual / shrink for dual in self.duals]
+        self._operator, self._tail = operator, TailAverage(self.average)
         return True
 
     def record(self) -> Record:
-        return {
-            "duals": self._duals,
-            "total": self._total,
-            "anchor": self._anchor,
-            "pull": self._pull,
-            "average": self._before,
-            "stiffness": self._stiffness,
-            "sweeps": self._sweeps,
-            "gap": self._gap,
-            "notes": self._notes,
-            "subsamples": self._subsamples,
-            "threshold": self._threshold,
-            "sweep": [self._visited, self._sums, self._tail.value, self._tail.count],
-        }
+        sweep = [self._visited, self._sums, self._tail.value, self._tail.count]
+        return super().record() | {"sweep": sweep}
 
     def restore(self, record: Record) -> None:
-        self._total, self._anchor, self._before, self._stiffness = (
-            record[key].to(self._total) for key in ("total", "anchor", "average", "stiffness")
-        )
-        self._duals, self._pull, self._sweeps = record["duals"], record["pull"], record["sweeps"]
-        self._gap, self._notes = record["gap"], record["notes"]
-        self._subsamples, self._threshold = record["subsamples"], record["threshold"]
+        super().restore(record)
         self._visited, self._sums, tail, count = record["sweep"]
         self._tail = TailAverage(tail, count)
 

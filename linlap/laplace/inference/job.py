@@ -13,8 +13,7 @@ from linlap.likelihoods import Likelihood
 from linlap.network.network import Network
 from linlap.solvers import registry
 from linlap.solvers.budget import Budget
-from linlap.solvers.cost import Size
-from linlap.solvers.interface import Record
+from linlap.solvers.interface import Record, Size
 from linlap.solvers.registry import Method
 
 # Numbers in a block of rows, past which it falls out of the cache or crowds the device.

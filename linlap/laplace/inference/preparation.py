@@ -73,7 +73,7 @@ def open_training_set(
         likelihood.align(outputs, targets)
     checks.check_logits(network, inputs, outputs, likelihood)
     jacobian = SharedJacobian(network, inputs, job.budget.max_bytes).among(job.budget.group)
-    jacobian.verify()
+    jacobian.dispatch.kind  # noqa: B018 - so that a model without J v fails before long work
     if model is not None:
         gradcheck.check_copy(model, network, inputs)
         checks.warn_of_merged_adapters(network, by_default=job.weights is None)
@@ -133,7 +133,7 @@ class Setup:
         is_rough = method.tolerance >= _LEAST_MIXED_TOLERANCE
         rounds = self.job.mixed_precision and is_rough and centres.dtype == torch.float32
         if rounds and stiffness < _HALF_STIFFNESS * method.kind.BEARABLE_ROUNDING:
-            row_dtype = data.jacobian.fast_dtype()
+            row_dtype = data.jacobian.dispatch.fast_dtype
         # Half of what is left, since other programs may want memory too.
         spare = max(0.0, self.job.budget.allowed_bytes() - method.memory) / 2 / data.group.size
         return GGNOperator(
@@ -173,7 +173,7 @@ class Setup:
             automatic=job.solver == "auto" and job.tolerance is None,
             mixed_precision=bool(job.mixed_precision),
             zeros=data.fingerprint("zeros"),
-            ways=data.jacobian.ways(),
+            ways=data.jacobian.forward.log.lines(),
             noise_by_example=data.noise_by_example,
         )
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from linlap.arrays import Layout
 from linlap.data.chaining import ChainedSource
 from linlap.data.sources import Source
-from linlap.data.weights import read_weights
 from linlap.files.identity import differences
 from linlap.laplace.inference.job import Job
 from linlap.laplace.inference.linear_model import LinearModel
@@ -20,6 +19,7 @@ from linlap.laplace.inference.record import FitRecord
 from linlap.laplace.model import diagonal
 from linlap.laplace.model.distributed import open_shared
 from linlap.laplace.model.prior import Prior, output_variance
+from linlap.likelihoods.targets import read_weights
 from linlap.solvers.determinant import probe_count
 from linlap.solvers.solve import Solution, solve
 

@@ -11,10 +11,9 @@ from linlap.laplace.model.training_set import TrainingSet
 from linlap.runtime import seeding
 
 _PROBES = 256  # over all batches, which leaves about 9% of error in each entry
-_ROUGH_BATCHES = 16  # one probe of each is enough for sums over layers
+ROUGH_BATCHES = 16  # one probe of each is enough for sums over layers
 _ROWS = 3072  # at most; they leave about the same error in a convolutional network
 _ROWS_PER_EXAMPLE = 4  # in a small set; the first few directions hold nearly all the curvature
-_TRIAL_ROWS = (4, 128)  # the fewest and the most in a dry run, which needs only the entries' size
 _POOL = 5 * _ROWS  # examples to choose among, so that a large set is not read again
 _EVEN_SHARE = 0.2  # of the rows go to all examples alike: small curvature can hide large gradients
 _HELD = 2**24  # numbers in the rows or probes that exist at one time
@@ -24,16 +23,14 @@ _LEAST_HELD = 16  # rows, since each call reads all the weights. The solve will 
 _FEW_ROWS, _THIN_SHARE = 2.0, 0.05
 
 
-def estimate(
-    data: TrainingSet, noise: Tensor, seed: int, rough: bool, most: float = math.inf
-) -> Tensor:
+def estimate(data: TrainingSet, noise: Tensor, seed: int, rough: bool, part: float = 1) -> Tensor:
     """`rough` is good only for sums over layers, which is all that the isotropic prior needs."""
-    return by_probes(data, noise, seed, rough) if rough else by_rows(data, noise, seed, most)
+    return by_probes(data, noise, seed, rough) if rough else by_rows(data, noise, seed, part)
 
 
 def by_probes(data: TrainingSet, noise: Tensor, seed: int, rough: bool) -> Tensor:
     """Return the mean of (J'L e)^2 over random signs e for whole batches."""
-    order = seeding.permutation(data.n_batches, "diagonal")[: _ROUGH_BATCHES if rough else None]
+    order = seeding.permutation(data.n_batches, "diagonal")[: ROUGH_BATCHES if rough else None]
     batches = round(data.n_batches / data.share)
     probes = 1 if rough else math.ceil(_PROBES / batches)
     at_once = max(1, min(32, 2 * _HELD // data.jacobian.network.size))
@@ -50,37 +47,23 @@ def by_probes(data: TrainingSet, noise: Tensor, seed: int, rough: bool) -> Tenso
     return data.group.total(total) * (batches / len(order) / probes)
 
 
-def _row_count(data: TrainingSet) -> int:
+def row_count(data: TrainingSet) -> int:
     return min(_ROWS, max(_PROBES, _ROWS_PER_EXAMPLE * data.n_examples))
 
 
-def share_of_rows(data: TrainingSet, most: float) -> float:
-    """Return the share of its rows that `by_rows` computes. A dry run can afford only `most`."""
-    return (
-        1.0
-        if most == math.inf
-        else min(max(most, _TRIAL_ROWS[0]), _TRIAL_ROWS[1]) / _row_count(data)
-    )
-
-
-def rough_share(data: TrainingSet) -> float:
-    """Return the share of a rough estimate's batches that a dry run reads."""
-    return min(1.0, data.n_batches / min(_ROUGH_BATCHES, len(data.source)))
-
-
-def by_rows(data: TrainingSet, noise: Tensor, seed: int, most: float = math.inf) -> Tensor:
+def by_rows(data: TrainingSet, noise: Tensor, seed: int, part: float = 1) -> Tensor:
     """Return the sum of squares of some examples' own rows, chosen by their curvature.
 
     A small set has a row or more for every example. If a choice from a large one proves too thin
-    for some weights, all of it is probed after all.
+    for some weights, all of it is probed after all. A dry run takes only a `part` of the rows.
     """
     network = data.jacobian.network
     order = seeding.permutation(data.n_batches, "diagonal")
     order = order[: math.ceil(_POOL * data.n_batches / (data.share * data.n_examples))]
     pooled = data.share * len(order) / data.n_batches
-    budget = _row_count(data) * share_of_rows(data, most) / pooled
-    complete = data.n_examples <= _ROWS and most == math.inf
-    may_be_thin = not complete and most == math.inf  # a dry run's always is
+    budget = row_count(data) * part / pooled
+    complete = data.n_examples <= _ROWS and part == 1
+    may_be_thin = not complete and part == 1  # a dry run's always is
     curvature = float((data.totals.curvature / noise).sum())
 
     squares, fourths = noise.new_zeros(2, network.size)
@@ -94,9 +77,9 @@ def by_rows(data: TrainingSet, noise: Tensor, seed: int, most: float = math.inf)
         wanted = wanted.clamp(min=float(complete)) * (shares > 0)
         examples, coefficients = _choose(batch, wanted, seed)
         for start in range(0, len(examples), len(buffer)):
-            part = slice(start, start + len(buffer))
-            some = batch.take(examples[part])
-            cotangents = some.curvature.apply(coefficients[None, part] / levels.sqrt())[0]
+            own = slice(start, start + len(buffer))
+            some = batch.take(examples[own])
+            cotangents = some.curvature.apply(coefficients[None, own] / levels.sqrt())[0]
             rows = buffer[: len(cotangents)]
             data.own_jacobian.write_rows(some.inputs, cotangents, ones, rows)
             squares += rows.square_().sum(0)

@@ -54,7 +54,9 @@ def _is_linear(data: TrainingSet, batch: Examples, learnt: Tensor) -> bool:
     """Return whether f - J u is about what the network itself gives without u."""
     network = data.jacobian.network
     parts = network.unflatten(learnt[0])
-    without = data.jacobian.at(batch.inputs, {n: x - parts[n] for n, x in network.weights.items()})
+    without = data.jacobian.forward(
+        batch.inputs, {n: x - parts[n] for n, x in network.weights.items()}
+    )
     produced = data.jacobian.jvp(batch.inputs, learnt)
     error = batch.curvature.transpose(batch.outputs - without.detach() - produced).norm()
     return bool(error <= _NEARLY_LINEAR * batch.curvature.transpose(produced).norm())
@@ -94,7 +96,7 @@ class _Reach:
         arrivals: list[str] = []  # of the gradients, of which the last layer's is first
         for name, value in others.items():
             value.register_hook(partial(lambda name, _: arrivals.append(name), name))
-        outputs = data.jacobian.at(inputs, weights)
+        outputs = data.jacobian.forward(inputs, weights)
         self.outputs = outputs.detach()
         cotangent = seeding.normal(outputs.shape, outputs, "origin") * live
         # One image stands for many examples.

@@ -29,6 +29,7 @@ _TRIAL_SECONDS = 1.0  # for reading the examples, and for each solver once it is
 _MOST_EXAMPLES = 1024
 # The rows that are timed, for the prior's diagonal and in a block, by their forward passes' flops.
 _DIAGONAL_FLOPS, _BLOCK_FLOPS = 1e10, 3e10
+_DIAGONAL_ROWS = (4, 128)  # the fewest and the most, since only the entries' size is needed
 # Numbers in the samples that are timed. All of a large fit's take longer than that just to draw.
 _TRIAL_NUMBERS = 2**25
 
@@ -99,18 +100,20 @@ def trial(job: Job, whole: TrainingSet, opening_seconds: float = 0.0) -> tuple[M
     data, method, flops = setup.data, setup.method, data.jacobian.example_flops
     seconds = opening_seconds + found_offset - start + (reading + now() - found_offset) / data.share
 
-    rows, is_rough, start = _DIAGONAL_FLOPS / flops, job.prior != "g", now()
-    find_diagonal = partial(diagonal.estimate, data, seed=0, rough=is_rough, most=rows)
+    rows = min(max(_DIAGONAL_FLOPS / flops, _DIAGONAL_ROWS[0]), _DIAGONAL_ROWS[1])
+    part, start = rows / diagonal.row_count(data), now()
+    if is_rough := job.prior != "g":
+        part = min(1.0, data.n_batches / min(diagonal.ROUGH_BATCHES, whole.n_batches))
+    find_diagonal = partial(diagonal.estimate, data, seed=0, rough=is_rough, part=part)
     hyper = Hyperparameters(data, job.prior, job.prior_precision, find_diagonal)
-    timed = diagonal.rough_share(data) if is_rough else diagonal.share_of_rows(data, rows)
-    seconds += (now() - start) / timed
+    seconds += (now() - start) / part
 
     few = min(job.n_samples, max(2, _TRIAL_NUMBERS // job.network.size))
     block = min(method.size.block_rows, max(1.0, _BLOCK_FLOPS / flops))
     same = {"solver": method.name, "tolerance": method.tolerance, "block rows": block}
     small = setup.with_options(n_samples=few, settled=same)
     run = Run(MacKay(small, hyper).problem(), Budget(job.network.device))
-    paces = [_seconds_per_pass(part.advance(0.0), now) / data.share for part in run.parts]
+    paces = [_seconds_per_pass(x.advance(0.0), now) / data.share for x in run.parts]
     samples, mode = (*paces, 0.0)[:2]
     samples *= _flops_in_a_pass(method) / _flops_in_a_pass(small.method)
     if hyper.tune_precision and data.likelihood.classifies:  # whose rule takes J v so many times

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, groupby
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -20,7 +20,7 @@ from linlap.laplace.inference.record import FitRecord
 from linlap.laplace.predictive import surrogate
 from linlap.laplace.predictive.glm import GLMPredictive
 from linlap.likelihoods.targets import along
-from linlap.network.inputs import Inputs, count, joined, take, tensors
+from linlap.network.inputs import Inputs, count, rebatched, take
 from linlap.prediction import Prediction
 from linlap.runtime import seeding
 from linlap.runtime.precision import full_precision, isolated
@@ -94,7 +94,9 @@ def compress(
         calibration=full.calibration and replace(full.calibration, scores=None),
     )
     with isolated(network.device):
-        smooth = _bears_differences(light, network.prepare(chosen[0], detach=True))
+        inputs, vectors = network.prepare(chosen[0], detach=True), light.vectors
+        errors = len(vectors) and light.jacobian(inputs).difference_errors(inputs, vectors).max()
+    smooth = bool(len(vectors) and errors <= _DIFFERENCE_ERROR)
     return replace(light, compression=replace(stand_ins, smooth=smooth))
 
 
@@ -166,18 +168,4 @@ def _drawn(batches: Iterator[Inputs], wanted: int) -> list[Inputs]:
             for rows, own, x in winners
             if len(rows)
         ]
-    alike = groupby((x for _, x in held), lambda x: [part.shape[1:] for part in tensors(x)])
-    return [
-        take(x, slice(start, start + _BATCH))
-        for x in (joined(list(group)) for _, group in alike)
-        for start in range(0, count(x), _BATCH)
-    ]
-
-
-def _bears_differences(light: GLMPredictive, inputs: Inputs) -> bool:
-    if not len(light.vectors):
-        return False
-    jacobian = light.jacobian(inputs)
-    exact = jacobian.jvp(inputs, light.vectors).flatten(1)
-    found = light.differences(inputs, jacobian.outputs(inputs)).flatten(1)
-    return bool(((found - exact).norm(dim=1) <= _DIFFERENCE_ERROR * exact.norm(dim=1)).all())
+    return list(rebatched((x for _, x in held), _BATCH))

@@ -10,7 +10,6 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from linlap.arrays import Layout
-from linlap.autodiff.layers import DIFFERENCE_STEP
 from linlap.calibration.tuning import Calibration
 from linlap.data.batches import Pair
 from linlap.laplace.model import checks
@@ -24,7 +23,7 @@ from linlap.network.features import FeatureLayer, Recorder, find_layer
 from linlap.network.inputs import (
     Inputs,
     count,
-    map_tensors,
+    example_of,
     needs_gradient,
     take,
     tensors,
@@ -82,8 +81,7 @@ class GLMPredictive:
         with isolated(self.network.device):
             inputs = self.network.prepare(inputs, detach=True)
             by_position = self.likelihood.exclusive and len(self.jacobian(inputs).output_shape) > 1
-            example = take(inputs, [i % count(inputs) for i in range(3)])
-            layer = None if by_position else find_layer(self.network, example)
+            layer = None if by_position else find_layer(self.network, example_of(inputs, 3))
         layer = layer and replace(layer, adds_size=not self.likelihood.classifies)
         return replace(self, feature_layer=layer)
 
@@ -144,19 +142,9 @@ class GLMPredictive:
         may_differ = self.compression.smooth and outputs.is_cpu and not needs_gradient(inputs)
         is_slow = count(inputs) * jacobian.example_flops > _SLOW_FLOPS
         if may_differ and (is_slow if approximate is None else approximate):
-            return outputs, self.differences(inputs, outputs), stand_ins
-        product = jacobian.difference if approximate else jacobian.jvp
+            return outputs, jacobian.differences(inputs, self.vectors, outputs), stand_ins
+        product = jacobian.approximate_jvp if approximate else jacobian.jvp
         return outputs, product(inputs, self.vectors), stand_ins
-
-    def differences(self, inputs: Inputs, outputs: Tensor) -> Tensor:
-        """Return J `vectors` from the outputs and one more forward pass each."""
-        jacobian, weights, found = self.jacobian(inputs), self.network.weights, []
-        length = DIFFERENCE_STEP * torch.stack([x.norm() for x in weights.values()]).norm()
-        for vector in self.vectors:
-            step, moves = length / vector.norm().clamp(min=1e-30), self.network.unflatten(vector)
-            moved = {name: x.addcmul(moves[name], step) for name, x in weights.items()}
-            found.append((jacobian.at(inputs, moved) - outputs) / step)
-        return torch.stack(found)
 
     def from_products(
         self, outputs: Tensor, products: Tensor, stand_ins: Tensor | None, features: Tensor | None
@@ -178,9 +166,7 @@ class GLMPredictive:
         """Return the Jacobian for inputs of about this size, which sets how many fit in a call."""
         key = tuple((x.ndim, x[0].numel().bit_length()) for x in tensors(inputs))
         if key not in self._jacobians:
-            # Repeated, so that a lone input still shows which of the outputs' axes is the batch.
-            example = take(inputs, [i % count(inputs) for i in range(4)])
-            example = map_tensors(Tensor.detach, example)
+            example = example_of(inputs, 4)
             with checks.naming_a_lone_example(self.network, inputs):
                 checks.checked_outputs(self.network, example)
             self._jacobians[key] = SharedJacobian(self.network, example)

@@ -16,8 +16,8 @@ from linlap.laplace.predictive.glm import GLMPredictive
 from linlap.laplace.predictive.lazy import one_token_each
 from linlap.network.inputs import Inputs, count, is_graph
 from linlap.prediction import Prediction
-from linlap.runtime.memory import available_memory
-from linlap.runtime.processes import ProcessGroup
+from linlap.runtime.arguments import check_choice
+from linlap.runtime.memory import check_room
 
 _DOUBT = 1e-4  # the chance that held-out data with natural duplicates is refused, at most
 # Shares of the held-out examples that may be training examples. Public data sets have up to the
@@ -35,7 +35,7 @@ def calibrate(
     progress: bool,
     distributed: bool | None,
 ) -> GLMPredictive:
-    tuning.check_objective(objective)
+    check_choice("objective", objective, tuning.OBJECTIVES)
     labelled, data = has_targets(data, glm.network.example)
     if not labelled:
         _check_without_labels(glm, objective)
@@ -55,7 +55,12 @@ def calibrate(
             pair = prediction, y if labelled else _guesses(prediction, x)
             pairs.append(one_token_each(*pair, key) if glm.likelihood.is_large else pair)
             if not key:
-                _check_room(pairs[0][0], n_examples, group)
+                samples = pairs[0][0].deviations[:, 0]
+                each, remedy = (
+                    _COPIES * samples.nbytes,
+                    "Pass at most {} of them, or fit with fewer samples.",
+                )
+                check_room(n_examples, each, samples.device, "examples' samples", remedy, group)
     _check_overlap(seen, hashes, labelled, is_early=False)
     if labelled:
         tuned = tuning.calibrate(pairs, objective)
@@ -76,16 +81,6 @@ def _check_overlap(seen: Seen | None, hashes: list[Tensor], labelled: bool, is_e
         raise ValueError(found.format("no guarantee would hold"))
     if shared > _UNSEEN_SHARE * len(read) and not is_early:
         warnings.warn(found.format("each guarantee may be off by that share"), stacklevel=4)
-
-
-def _check_room(first: Prediction, n_examples: int, group: ProcessGroup) -> None:
-    each = _COPIES * first.deviations[:, 0].numel() * first.deviations.itemsize
-    if each * n_examples > (free := available_memory(first.mean.device, group)):
-        raise MemoryError(
-            f"Calibrating on {n_examples:,} examples needs about {each * n_examples / 2**30:,.2f} "
-            f"GiB for their samples, and {free / 2**30:.2f} GiB is free. Pass at most "
-            f"{int(free // each):,} of them, or fit with fewer samples."
-        )
 
 
 def _check_without_labels(glm: GLMPredictive, objective: str) -> None:
@@ -112,12 +107,10 @@ def _with_placeholders(glm: GLMPredictive, data: Any) -> Any:
         is_one = is_graph(data) or isinstance(data, tuple | Mapping)
         return map(pair, [data] if is_one else data)
     pairs = (pair(x) for _, x in read_pool(data, network.module, glm.columns.inputs))
-    return pairs if is_batched(data) or isinstance(data, list) else _one_or_all(list(pairs))
-
-
-def _one_or_all(pairs: list[tuple[Inputs, Tensor]]) -> Any:
-    """One batch in memory need not be copied to disk, as a stream is."""
-    return pairs[0] if len(pairs) == 1 else iter(pairs)
+    if is_batched(data) or isinstance(data, list):
+        return pairs
+    held = list(pairs)  # One batch in memory need not be copied to disk, as a stream is.
+    return held[0] if len(held) == 1 else iter(held)
 
 
 def _guesses(prediction: Prediction, inputs: Inputs) -> Tensor:

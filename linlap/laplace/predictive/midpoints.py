@@ -4,14 +4,21 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from linlap.data.fingerprints import hash_examples
 from linlap.laplace.model.training_set import TrainingSet
-from linlap.network.inputs import Inputs, Joined, count, is_graph, take, tensors, with_tensors
+from linlap.network.inputs import (
+    Inputs,
+    count,
+    is_separable,
+    rebatched,
+    take,
+    tensors,
+    with_tensors,
+)
 from linlap.runtime import seeding
 
 WANTED = 768  # midpoints, which give a classifier's doubt to about a point
@@ -38,14 +45,13 @@ def midpoints(data: TrainingSet, most: int, seed: int) -> list[tuple[Inputs, Ten
     Each of some training examples is averaged with its nearest neighbour of the same class. `most`
     is how many the caller has room for.
     """
-    example = data.jacobian.network.example
     has_one_label = data.likelihood.to_classes(_no_outputs(data, 1)).shape[:-1].numel() == 1
-    if not has_one_label or isinstance(example, Joined) or is_graph(example):
+    if not has_one_label or not is_separable(data.jacobian.network.example):
         return []
     order = seeding.permutation(data.n_batches, seed, "midpoints")
     parts = tensors(next(data.source.read(order[:1]))[0])
     continuous = [_is_continuous(x) for x in parts]
-    if not any(continuous) or any(x.layout != torch.strided for x in parts):
+    if not any(continuous):
         return []
     room = min(_BYTES, data.jacobian.memory / 8) / (12 * sum(x[0].numel() for x in parts))
     wanted = int(max(min(WANTED, most, room), 2 * _FEWEST))
@@ -62,17 +68,8 @@ def midpoints(data: TrainingSet, most: int, seed: int) -> list[tuple[Inputs, Ten
     _find_neighbours(anchors, _read(data, order, continuous))
 
     paired = sorted((a for a in anchors if a.neighbour is not None), key=lambda a: a.shapes)
-    if len(paired) < _FEWEST:
-        return []
-    found = []
-    for _, group in groupby(paired, lambda anchor: anchor.shapes):
-        alike = list(group)
-        for start in range(0, len(alike), data.batch_size):
-            some = alike[start : start + data.batch_size]
-            columns = zip(*(anchor.midpoint(continuous) for anchor in some), strict=True)
-            inputs = with_tensors(some[0].inputs, map(torch.cat, columns))
-            found.append((inputs, torch.cat([anchor.target for anchor in some])))
-    return found
+    pairs = ((anchor.midpoint(continuous), anchor.target) for anchor in paired)
+    return list(rebatched(pairs, data.batch_size)) if len(paired) >= _FEWEST else []
 
 
 def change_class(answers: Tensor, labels: Tensor) -> bool:
@@ -98,10 +95,10 @@ class _Anchor:
         self.neighbour: Inputs = None
         self.distance = math.inf
 
-    def midpoint(self, continuous: Sequence[bool]) -> Iterator[Tensor]:
+    def midpoint(self, continuous: Sequence[bool]) -> Inputs:
         pairs = zip(tensors(self.inputs), tensors(self.neighbour), continuous, strict=True)
-        for own, other, averages in pairs:
-            yield ((own.double() + other) / 2).to(own.dtype) if averages else own
+        parts = (((a.double() + b) / 2).to(a.dtype) if averages else a for a, b, averages in pairs)
+        return with_tensors(self.inputs, parts)
 
 
 def _find_neighbours(anchors: list[_Anchor], batches: Iterator[_Batch]) -> None:
@@ -136,7 +133,7 @@ def _distances(anchors: Tensor, others: Tensor) -> Tensor:
 
 def _is_continuous(x: Tensor) -> bool:
     """Tell measurements from ids, codes and masks, whichever type they are kept in."""
-    if x.layout != torch.strided or not (x.is_floating_point() or x.dtype == torch.uint8):
+    if not (x.is_floating_point() or x.dtype == torch.uint8):
         return False
     are_pixels = x.ndim > 2 and x.numel() > 0 and bool(x.max() > 1)
     return are_pixels or (x.is_floating_point() and bool(x.frac().any()))

@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,22 +13,20 @@ from torch.overrides import TorchFunctionMode
 
 from linlap import arrays
 from linlap.export.tracing import Traced, UntraceableError
-from linlap.laplace.predictive.surrogate import Compression
-from linlap.likelihoods import Likelihood
+from linlap.laplace.predictive.glm import GLMPredictive
 from linlap.likelihoods.decisions import Guarantees, decide, warn_if_nothing_is_accepted
-from linlap.network.features import FeatureLayer, recording
+from linlap.network.features import Recorder
 from linlap.network.inputs import (
     Inputs,
-    Joined,
-    count,
+    example_of,
     floating_like,
-    is_graph,
+    is_separable,
     map_tensors,
     take,
     tensors,
     with_tensors,
 )
-from linlap.network.network import Network
+from linlap.network.replicas import wrapped
 from linlap.network.signature import ON_ANY_DEVICE
 from linlap.prediction import Prediction
 from linlap.runtime.precision import isolated, unrounded
@@ -37,58 +35,26 @@ from linlap.runtime.precision import isolated, unrounded
 _WORKING = {"cpu": 2**20, "cuda": 2**27}
 
 
-class Served(Protocol):
-    """What the module needs of a posterior. The `GLMPredictive` in laplace/ is one."""
-
-    @property
-    def network(self) -> Network: ...
-    @property
-    def likelihood(self) -> Likelihood: ...
-    @property
-    def columns(self) -> arrays.Layout: ...
-    @property
-    def samples(self) -> Tensor: ...
-    @property
-    def vectors(self) -> Tensor: ...
-    @property
-    def n_samples(self) -> int: ...
-    @property
-    def compression(self) -> Compression | None: ...
-    @property
-    def feature_layer(self) -> FeatureLayer | None: ...
-    def linearise(self, inputs: Inputs) -> Prediction: ...
-    def from_products(
-        self, outputs: Tensor, products: Tensor, stand_ins: Tensor | None, features: Tensor | None
-    ) -> Prediction: ...
-    def calibrated(self, found: Prediction) -> Prediction: ...
-    def predict(self, inputs: Inputs, approximate: bool) -> Prediction: ...
-
-
 class PosteriorModule(nn.Module):
     """Called as the network is, it returns a dict of tensors. `Posterior.module` makes one."""
 
     like: Tensor  # holds the device and the dtype
     mixing: Tensor
 
-    def __init__(self, served: Served, example: Inputs) -> None:
+    def __init__(self, glm: GLMPredictive, example: Inputs) -> None:
         super().__init__()
-        self._served, network = served, served.network
+        self._glm, network = glm, glm.network
         self._signature = _all_optional(inspect.signature(network.module.forward))
         # torch.export matches dynamic_shapes to this signature, so it has to be the network's.
         self.forward = partial(self._forward)
         self.forward.__signature__ = self._signature  # type: ignore[attr-defined]
         self.traced: Traced | None = None
-        self.register_buffer("like", served.samples.new_zeros(()), persistent=False)
-        draws = Prediction(self.like, self.like.expand(served.n_samples), served.likelihood)
-        self.register_buffer("mixing", served.calibrated(draws).table().clone())
-        self._held_out = served.calibrated(draws).held_out
+        self.register_buffer("like", glm.samples.new_zeros(()), persistent=False)
+        draws = Prediction(self.like, self.like.expand(glm.n_samples), glm.likelihood)
+        self.register_buffer("mixing", glm.calibrated(draws).table().clone())
         self.obstacle: str | None = "Its inputs are not known. Call posterior.module(example)."
-        example = (
-            network.example
-            if example is None
-            else arrays.as_tensors(example, served.columns.inputs)
-        )
-        if example is not None:
+        example = arrays.as_tensors(example, glm.columns.inputs)
+        if (example := network.example if example is None else example) is not None:
             try:
                 with isolated(network.device):
                     self._trace(network.prepare(example, detach=True))
@@ -120,49 +86,47 @@ class PosteriorModule(nn.Module):
             false_alarms: As for `Prediction.unfamiliar`; 0.05 by default.
             simultaneous: As for `Prediction.interval`.
         """
-        guarantees = Guarantees(level, by_class, error, false_alarms, simultaneous)
-        limits = self._held_out.thresholds(self._served.likelihood, guarantees)
+        self.decide_with(Guarantees(level, by_class, error, false_alarms, simultaneous))
         if error is not None:
-            warn_if_nothing_is_accepted(limits["accepted"], error)
+            warn_if_nothing_is_accepted(self.thresholds.get_buffer("accepted"), error)
+        return self
+
+    def decide_with(self, guarantees: Guarantees, warn: bool = False) -> None:
+        limits = self._glm.kept_scores.thresholds(self._glm.likelihood, guarantees, warn)
         self.thresholds = nn.Module()
         for name, limit in limits.items():
             self.thresholds.register_buffer(name, limit.to(self.like, copy=True))
-        return self
 
     def _trace(self, inputs: Inputs) -> None:
-        served, network = self._served, self._served.network
-        if (
-            isinstance(inputs, Joined)
-            or is_graph(inputs)
-            or any(x.layout != torch.strided for x in tensors(inputs))
-        ):
+        glm, network = self._glm, self._glm.network
+        if not is_separable(inputs):
             raise UntraceableError(
                 "Graphs, sparse inputs and examples of different sizes cannot be traced."
             )
-        example = take(inputs, [i % count(inputs) for i in range(3)])
+        example = example_of(inputs, 3)
         named = self._by_name(example)
         self._template = map_tensors(lambda _: Tensor, named)
 
-        def call(model: nn.Module, leaves: list[Tensor]) -> Tensor | list[Tensor]:
+        def call(model: nn.Module, leaves: list[Tensor]) -> list[Tensor]:
             bound = inspect.BoundArguments(self._signature, with_tensors(named, leaves))
+            layer = glm.feature_layer
+            recorder = Recorder([layer.name] if layer else [])
+            with wrapped(dict(model.named_modules()), recorder.wrappers):
+                outputs = network.pick_outputs(model(*bound.args, **bound.kwargs))
+            features = layer.features(recorder, leaves, leaves[0].shape[0]) if layer else None
+            return [outputs] if features is None else [features, outputs]
 
-            def run() -> Tensor:
-                return network.pick_outputs(model(*bound.args, **bound.kwargs))
-
-            layer = served.feature_layer
-            return run() if layer is None else recording(model, layer, run, leaves)
-
-        groups = [network.unflatten(served.vectors)]
-        if served.compression is not None:
-            groups.append(served.compression.parameters)
+        groups = [network.unflatten(glm.vectors)]
+        if glm.compression is not None:
+            groups.append(glm.compression.parameters)
         self.traced = Traced(network.module, call, tensors(named), groups)
 
         # A trace sees neither no_grad nor a custom backward, and may not hold for a lone example.
-        expected = served.linearise(take(example, [1]))
+        expected = glm.linearise(take(example, [1]))
         try:
             found = self._linearise(tensors(take(named, [1])))
             pairs = [(found.mean, expected.mean), (found.deviations, expected.deviations)]
-            if found.gap is not None and expected.gap is not None and served.compression:
+            if found.gap is not None and expected.gap is not None and glm.compression:
                 pairs.append((found.mean + found.gap, expected.mean + expected.gap))
             if found.features is not None and expected.features is not None:
                 pairs.append((found.features, expected.features))
@@ -176,7 +140,7 @@ class PosteriorModule(nn.Module):
             )
 
     def _by_name(self, inputs: Inputs) -> dict[str, Any]:
-        args, kwargs = self._served.network.arguments(inputs)
+        args, kwargs = self._glm.network.arguments(inputs)
         bound = self._signature.bind(*args, **kwargs).arguments
         return {name: value for name, value in bound.items() if value is not None}
 
@@ -188,7 +152,7 @@ class PosteriorModule(nn.Module):
             return self._untraced(inputs)
         with self._settings():
             parts = [self._linearise(part) for part in self._parts(leaves)]
-        return self._served.calibrated(Prediction.joined(parts))
+        return self._glm.calibrated(Prediction.joined(parts))
 
     def _forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if kwargs:
@@ -200,7 +164,7 @@ class PosteriorModule(nn.Module):
         if leaves is None:
             return map_tensors(self._placed, self._summary(self._untraced(inputs)))
         with self._settings():
-            found = (self._served.calibrated(self._linearise(part)) for part in self._parts(leaves))
+            found = (self._glm.calibrated(self._linearise(part)) for part in self._parts(leaves))
             parts = [self._summary(_Whole(**vars(part), mixing=self.mixing)) for part in found]
         if len(parts) == 1:
             return parts[0]
@@ -217,17 +181,11 @@ class PosteriorModule(nn.Module):
         return {"mean": prediction.mean, "variance": prediction.variance, **found}
 
     def _settings(self) -> AbstractContextManager[Any]:
-        if torch.compiler.is_exporting():
-            return _WithoutMeans()
-        if not torch.compiler.is_compiling():
-            return unrounded(self.like.device)
-        device = self.like.device.type
-        lowered = device != "meta" and torch.is_autocast_enabled(device)
-        return torch.autocast(device, enabled=False) if lowered else nullcontext()
+        return _WithoutMeans() if torch.compiler.is_exporting() else unrounded(self.like.device)
 
     def _prepared(self, inputs: Inputs) -> Inputs:
-        inputs = arrays.as_tensors(inputs, self._served.columns.inputs)
-        return map_tensors(self._placed, floating_like(inputs, self._served.network.example))
+        inputs = arrays.as_tensors(inputs, self._glm.columns.inputs)
+        return map_tensors(self._placed, floating_like(inputs, self._glm.network.example))
 
     def _placed(self, x: Tensor) -> Tensor:
         device, dtype = self.like.device, self.like.dtype if x.is_floating_point() else x.dtype
@@ -246,23 +204,25 @@ class PosteriorModule(nn.Module):
     def _parts(self, leaves: list[Tensor]) -> list[list[Tensor]]:
         assert self.traced is not None
         working = _WORKING.get(self.like.device.type, _WORKING["cpu"])
-        step = max(1, working // (max(1, len(self._served.samples)) * self.traced.width))
+        step = max(1, working // (max(1, len(self._glm.samples)) * self.traced.width))
         if torch.compiler.is_compiling() or leaves[0].shape[0] <= step:
             return [leaves]
-        return [take(leaves, slice(start, start + step)) for start in range(0, count(leaves), step)]
+        return [
+            take(leaves, slice(start, start + step)) for start in range(0, len(leaves[0]), step)
+        ]
 
     def _linearise(self, leaves: list[Tensor]) -> Prediction:
         assert self.traced is not None
         mean, (products, *others) = self.traced(leaves, self.like)
-        stand_ins = others.pop(0) if self._served.compression else None
-        return self._served.from_products(mean, products, stand_ins, others[0] if others else None)
+        stand_ins = others.pop(0) if self._glm.compression else None
+        return self._glm.from_products(mean, products, stand_ins, others[0] if others else None)
 
     def _untraced(self, inputs: Inputs) -> Prediction:
         other = "These inputs differ in form or shape from those that the module was made for."
         if torch.compiler.is_exporting():
             reason = self.obstacle or f"{other} Call posterior.module(example) with one of them."
             raise RuntimeError(f"This posterior cannot be exported. {reason}")
-        return self._served.predict(inputs, approximate=False)
+        return self._glm.predict(inputs, approximate=False)
 
 
 class _WithoutMeans(TorchFunctionMode):

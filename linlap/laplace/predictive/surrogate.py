@@ -19,9 +19,9 @@ from linlap.network.network import Network
 from linlap.network.replicas import Wrappers, nested
 from linlap.prediction import Prediction
 from linlap.runtime import seeding
+from linlap.runtime.precision import TINY
 
 _RIDGES = [10.0**power for power in range(-6, 1)]  # relative to the features' mean eigenvalue
-_TINY = 1e-30  # a size that can be divided by
 _UNSUITED = (
     "Compression needs a network that returns the outputs of an nn.Linear as they are, and uses "
     "that layer's weights nowhere else. Fit with fewer samples instead."
@@ -69,7 +69,7 @@ class Compression:
         """Return the mean square at each position."""
         if self.centred:
             deviations = deviations - deviations.mean(-1, keepdim=True)
-        return deviations.square().mean((0, -1)).clamp(min=_TINY)
+        return deviations.square().mean((0, -1)).clamp(min=TINY)
 
 
 def compress(
@@ -97,7 +97,7 @@ def compress(
         if directions:
             found = _gauged(found, kept, unseen, true)
         made = found.deviations(kept, unseen) - torch.tensordot(basis, kept, dims=1)
-        weights = weights * whitened(true).norm() / whitened(made).norm().clamp(min=_TINY)
+        weights = weights * whitened(true).norm() / whitened(made).norm().clamp(min=TINY)
     weights = weights.mT.to(like)
     weight, bias = (weights[..., :-1], weights[..., -1].clone()) if has_bias else (weights, None)
     return replace(found, weight=weight.contiguous(), bias=bias, basis=basis.to(like).contiguous())
@@ -114,7 +114,7 @@ def _softened(full: Prediction) -> Tensor:
         return full.mean
     likelihood = full.likelihood
     without_rule = Prediction(full.mean, full.deviations, likelihood)
-    logits = ClassDistribution(likelihood, without_rule).class_probs.clamp(min=_TINY).log()
+    logits = ClassDistribution(likelihood, without_rule).class_probs.clamp(min=TINY).log()
     return likelihood.from_classes(logits - logits[..., :1])
 
 
@@ -130,7 +130,7 @@ def _gauged(found: Compression, kept: Tensor, stand_ins: Tensor, true: Tensor) -
     x, y = gauge / usual - size, wanted * size.sum() / wanted.sum() - size
     # The errors are relative, but where the stand-ins are too small to matter.
     weight = (size + size.mean()) ** -2
-    slope = (weight * x * y).sum() / (weight * x * x).sum().clamp(min=_TINY)
+    slope = (weight * x * y).sum() / (weight * x * x).sum().clamp(min=TINY)
     return replace(found, trust=float(slope.clamp(0, 1)), usual=float(usual))
 
 
@@ -159,7 +159,7 @@ def _stand_ins(
     linear, explained = regress(deviations, ridge)
     signs = seeding.normal((*deviations.shape[:2], 1), deviations, "compression").sign()
     noise, added = regress(signs * (deviations - explained), ridge)
-    scale = math.sqrt(max(0.0, size(deviations) - size(explained)) / max(size(added), _TINY))
+    scale = math.sqrt(max(0.0, size(deviations) - size(explained)) / max(size(added), TINY))
     return linear + scale * noise, explained + scale * added
 
 

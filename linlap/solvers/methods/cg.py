@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from linlap.runtime import seeding
-from linlap.solvers.cost import Cost, Size
-from linlap.solvers.interface import Record, Solver, Step, Steps
+from linlap.solvers.interface import Cost, Size, Solver, Step, Steps
 from linlap.solvers.methods.nystrom import Sketch, capacity
 from linlap.solvers.operator import Operator
 from linlap.solvers.preconditioning import Preconditioner
@@ -25,21 +24,22 @@ class CGSolver(Solver):
     """
 
     ATOMIC = True
+    SAVED = ("dual", "fitted", "misfit", "confirmed")
 
     def __init__(self, operator: Operator, tolerance: float) -> None:
         super().__init__(operator, tolerance)
         self._pose()
         # Without a preconditioner from the model, a sketch of the products gives one.
         self._given, self._sketch = operator.preconditioner(), Sketch(len(self._noise))
-        self._dual = self._noise.new_zeros(len(operator.centres), len(self._noise))
-        self._fitted: Tensor | None = torch.zeros_like(self._dual)  # G G'a, where it is known
+        self.dual = self._noise.new_zeros(len(operator.centres), len(self._noise))
+        self.fitted: Tensor | None = torch.zeros_like(self.dual)  # G G'a, where it is known
         self._prior: Tensor | None = None  # G t
 
     def _pose(self) -> None:
         self._targets, noise, self._groups = self.operator.observations()
         self._noise = noise.double()
         self._answer: Tensor | None = None
-        self._confirmed: list[Tensor] = []  # the last z whose residual was measured, and its a
+        self.confirmed: list[Tensor] = []  # the last z whose residual was measured, and its a
         self._last: tuple[Preconditioner, Tensor, Tensor] | None = None
 
     @classmethod
@@ -59,9 +59,9 @@ class CGSolver(Solver):
             self._prior = noise.new_zeros(())
             if operator.centres.any():
                 self._prior = (yield from operator.matvec(operator.centres)).double()
-        if self._fitted is None:
-            self._fitted = yield from self._product(self._dual)
-        residual = self._misses(self._fitted).addcmul_(noise, self._dual, value=-1)
+        if self.fitted is None:
+            self.fitted = yield from self._product(self.dual)
+        residual = self._misses(self.fitted).addcmul_(noise, self.dual, value=-1)
         direction = precondition(residual)
         decrement = dot(direction, residual)
         # A new preconditioner starts the recurrence again.
@@ -72,16 +72,16 @@ class CGSolver(Solver):
 
         curvature = dot(direction, image) + direction.square() @ noise[:, None]
         length = quotient(dot(direction, residual), curvature)
-        self._dual.addcmul_(length, direction)
-        self._fitted.addcmul_(length, image)
+        self.dual.addcmul_(length, direction)
+        self.fitted.addcmul_(length, image)
         del residual, image
-        step = self._measure(self._fitted)
+        step = self._measure(self.fitted)
         if step.error > target or not operator.explicit:
             return step
         answer = self.solution()
-        self._fitted = (yield from operator.matvec(answer)) - self._prior
-        self._confirmed, self._last = [answer, self._dual.clone()], None
-        return self._measure(self._fitted)
+        self.fitted = (yield from operator.matvec(answer)) - self._prior
+        self.confirmed, self._last = [answer, self.dual.clone()], None
+        return self._measure(self.fitted)
 
     def _product(self, duals: Tensor) -> Generator[float, None, Tensor]:
         images = (yield from self.operator.gram_matvec(duals)).double()
@@ -107,16 +107,16 @@ class CGSolver(Solver):
         operator, noise, misses = self.operator, self._noise, self._misses(fitted)
         self.misfit.zero_().index_add_(1, self._groups, (misses.square() / noise).to(self.misfit))
         # The squared residual is twice the duality gap, which bounds the squared error.
-        squared_error = misses.addcmul_(noise, self._dual, value=-1).square_() @ noise.reciprocal()
+        squared_error = misses.addcmul_(noise, self.dual, value=-1).square_() @ noise.reciprocal()
         return Step(
-            self.relative(squared_error, operator.dual_sizes(self._dual, fitted, self._prior))
+            self.relative(squared_error, operator.dual_sizes(self.dual, fitted, self._prior))
         )
 
     def solution(self) -> Tensor:
         if self._answer is None:
-            start, dual = self._confirmed or (self.operator.centres, 0)
+            start, dual = self.confirmed or (self.operator.centres, 0)
             self._answer = start.clone()
-            sum(self.operator.add_rmatvec(self._answer, self._dual - dual))
+            sum(self.operator.add_rmatvec(self._answer, self.dual - dual))
         return self._answer
 
     def retune(self, operator: Operator, ratio: Tensor) -> bool:
@@ -124,22 +124,14 @@ class CGSolver(Solver):
         self._pose()
         low, high = (float(end) for end in ratio.aminmax())
         if high - low > 8 * torch.finfo(torch.float32).eps * high:
-            self._sketch, self._fitted, self._prior = Sketch(len(self._noise)), None, None
+            self._sketch, self.fitted, self._prior = Sketch(len(self._noise)), None, None
             return True
         # The well-determined directions go on fitting the same targets, so G G'a stays as it is.
         factor = (low + high) / 2
         self._sketch.rescale(factor)
-        self._dual /= factor**2
+        self.dual /= factor**2
         self._prior = None if self._prior is None else self._prior * factor
         return True
-
-    def record(self) -> Record:
-        known = {"fitted": self._fitted, "misfit": self.misfit, "confirmed": self._confirmed}
-        return {"dual": self._dual, **known}
-
-    def restore(self, record: Record) -> None:
-        self._dual, self._fitted = record["dual"], record["fitted"]
-        self.misfit, self._confirmed = record["misfit"].to(self.misfit), record["confirmed"]
 
 
 def dot(one: Tensor, other: Tensor) -> Tensor:

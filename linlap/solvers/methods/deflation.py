@@ -38,11 +38,7 @@ def rank(weights: int, is_first: bool) -> int:
 
 def is_resolved(factor: Tensor) -> bool:
     """Return whether M^-1, a difference, keeps a digit in the direction where it is smallest."""
-    return (
-        float(spectrum(factor)[0][-1]) * torch.finfo(factor.dtype).eps < 0.1
-        if len(factor)
-        else False
-    )
+    return len(factor) > 0 and float(spectrum(factor)[0][-1]) * torch.finfo(factor.dtype).eps < 0.1
 
 
 class Deflation:

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from linlap.solvers.cost import Cost, Size
-from linlap.solvers.interface import Record, Solver, Statistics, Step, Steps
+from linlap.solvers.interface import Cost, Record, Size, Solver, Statistics, Step, Steps
 from linlap.solvers.methods import deflation
 from linlap.solvers.methods.averaging import TailAverage, contraction
 from linlap.solvers.methods.deflation import Deflation
@@ -32,16 +31,18 @@ class DualSolver(Solver):
     2015), and add up the steps with an exact line search.
     """
 
+    SAVED = ("ids", "dual", "iterate", "misfit", "residual", "sweeps")
+
     def __init__(self, operator: Operator, tolerance: float) -> None:
         super().__init__(operator, tolerance)
         centres = operator.centres
         self._thinning = min(_THINNING * (tolerance / Solver.TOLERANCE) ** 4, 1.0)
-        self._ids = centres.new_zeros(0).long()  # of the rows in use, known from the first step
-        self._dual = centres.new_zeros(len(centres), len(self._ids))
-        self._iterate = centres.clone()
-        self._tail = TailAverage(self._iterate)
-        self._residual = centres.new_zeros(len(centres))  # squared, as the last sweep met it
-        self._sweeps = 0
+        self.ids = centres.new_zeros(0).long()  # of the rows in use, known from the first step
+        self.dual = centres.new_zeros(len(centres), len(self.ids))
+        self.iterate = centres.clone()
+        self._tail = TailAverage(self.iterate)
+        self.residual = centres.new_zeros(len(centres))  # squared, as the last sweep met it
+        self.sweeps = 0
         self._damping, self._overlap = centres.new_ones(()), centres.new_ones(())
         self._deflation: Deflation | None = None
         self._anchor: Tensor | None = None
@@ -70,31 +71,31 @@ class DualSolver(Solver):
 
     def _begin_sweep(self) -> None:
         self._pushes: Tensor | None = None  # reused: fresh pages would cost as much as the step
-        self._pending = torch.ones_like(self._ids, dtype=torch.bool)
+        self._pending = torch.ones_like(self.ids, dtype=torch.bool)
         # For each column, the squared residual and then each group's misfit.
         self._sums = self.misfit.new_zeros(len(self.misfit), 1 + self.misfit.shape[1])
         self._new_residual = self._sums.new_zeros(())  # of the rows that a retuning brought in
 
     def advance(self, target: float) -> Steps:
         operator, self.resumable = self.operator, False  # no record holds a part of a sketch
-        if (self._retuned or not self._sweeps) and self._pending.all():
+        if (self._retuned or not self.sweeps) and self._pending.all():
             self._include(operator.row_ids(self._thinning))
-        count = self.rows_in_use = len(self._ids)
+        count = self.rows_in_use = len(self.ids)
         if directions := self._wanted_directions(count):
-            blocks = operator.blocks(self._ids, self._thinning, 0)
+            blocks = operator.blocks(self.ids, self._thinning, 0)
             factor = yield from deflation.sketch(operator, blocks, count, directions)
             self._sketched, self._slow = directions, 0.0
             if deflation.is_resolved(factor):
                 self._deflate(factor, self.solution())
-        pending, self.resumable = self._ids[self._pending], True
+        pending, self.resumable = self.ids[self._pending], True
         done = count - len(pending)
-        for block in operator.blocks(pending, self._thinning, self._sweeps):
+        for block in operator.blocks(pending, self._thinning, self.sweeps):
             rows = self._update(block)
             done += rows
             if operator.explicit:
-                self._tail.add(self._iterate, done / count)
+                self._tail.add(self.iterate, done / count)
             else:
-                self._tail.follow(self._iterate, rows / count, self._sweeps + done / count)
+                self._tail.follow(self.iterate, rows / count, self.sweeps + done / count)
             yield rows / count
         return self._end_sweep()
 
@@ -102,7 +103,7 @@ class DualSolver(Solver):
         """Return the rank of the `Deflation` to find now, or zero."""
         if not (self.operator.explicit and self.operator.exact_grams):
             return 0
-        weights = self._iterate.shape[1]
+        weights = self.iterate.shape[1]
         directions = deflation.rank(weights, is_first=not self._sketched)
         if self._sketched:
             return directions if directions > self._sketched and self._slow >= _STALLED else 0
@@ -111,38 +112,38 @@ class DualSolver(Solver):
 
     def _include(self, ids: Tensor) -> None:
         """A weaker prior brings in more rows. They start at zero, which keeps z = t + G'a."""
-        ids = torch.cat([self._ids, ids]).unique()
-        dual = self._dual.new_zeros(len(self._dual), len(ids))
-        dual[:, torch.searchsorted(ids, self._ids)] = self._dual
-        self._ids, self._dual = ids, dual
+        ids = torch.cat([self.ids, ids]).unique()
+        dual = self.dual.new_zeros(len(self.dual), len(ids))
+        dual[:, torch.searchsorted(ids, self.ids)] = self.dual
+        self.ids, self.dual = ids, dual
         self._begin_sweep()
 
     def _update(self, block: HeldRows) -> int:
         """Solve one block in each process, and return the number of rows in all of them."""
-        peers, slots = self.operator.peers, torch.searchsorted(self._ids, block.ids)
-        gap = block.targets - block.matvec(self._iterate) - block.noise * self._dual[:, slots]
+        peers, slots = self.operator.peers, torch.searchsorted(self.ids, block.ids)
+        gap = block.targets - block.matvec(self.iterate) - block.noise * self.dual[:, slots]
         gram, step = self._solve(block, gap)
         if self._deflation is None and not self._searches:
-            block.add_rmatvec(self._iterate, step)
+            block.add_rmatvec(self.iterate, step)
         else:
             if self._pushes is None:
-                self._pushes = torch.empty_like(self._iterate)
+                self._pushes = torch.empty_like(self.iterate)
             pushed = self._pushes.zero_()
             block.add_rmatvec(pushed, step)
             peers.total(pushed)
             move = pushed if self._deflation is None else self._deflation.solve(pushed)
             length = self._length(block, gram, gap, step, _dots(pushed, move))
             step *= length
-            self._iterate.addcmul_(length, move)
+            self.iterate.addcmul_(length, move)
         sums = torch.zeros_like(self._sums)
         squares = gap.square() / block.noise
         sums[:, 0] = squares.sum(1)
         if self._retuned:
-            self._new_residual += peers.total((squares * (self._dual[0, slots] == 0)).sum())
-        sums.index_add_(1, 1 + block.groups, (self._dual[:, slots] + step).square() * block.noise)
+            self._new_residual += peers.total((squares * (self.dual[0, slots] == 0)).sum())
+        sums.index_add_(1, 1 + block.groups, (self.dual[:, slots] + step).square() * block.noise)
         self._sums += peers.total(sums)
         slots, step = torch.cat(peers.gather(slots)), torch.cat(peers.gather(step.T)).T
-        self._dual.index_add_(1, slots, step)
+        self.dual.index_add_(1, slots, step)
         self._pending.index_fill_(0, slots, False)
         return len(slots)
 
@@ -181,42 +182,42 @@ class DualSolver(Solver):
     def _end_sweep(self) -> Step:
         residual, self.misfit = self._sums[:, 0], self._sums[:, 1:]
         # New rows say nothing of how much the last sweep left.
-        rate = contraction(float(residual.sum() - self._new_residual), float(self._residual.sum()))
+        rate = contraction(float(residual.sum() - self._new_residual), float(self.residual.sum()))
         # The squared residual is twice the duality gap, which bounds the squared error.
         left = rate * residual
         if self._deflation is not None and self._anchor is not None:
             offsets = self.solution() - self._anchor
             left = (left.sqrt() + self._deflation.squared_error(offsets).sqrt()).square()
-            self._iterate += offsets - self._deflation.solve(offsets)
+            self.iterate += offsets - self._deflation.solve(offsets)
             self._anchor += offsets
         step = Step(self.relative(left), rate)
-        slow = self._sweeps and rate > _SLOW
+        slow = self.sweeps and rate > _SLOW
         self._slow = self._slow + (0.5 if self._retuned else 1) if slow else max(self._slow - 1, 0)
-        self._residual, self._retuned, self._sweeps = residual, False, self._sweeps + 1
+        self.residual, self._retuned, self.sweeps = residual, False, self.sweeps + 1
         self._tail = TailAverage(self._tail.value)
         self._begin_sweep()
         return step
 
     def _pushed(self) -> Tensor:
         """Return G'a."""
-        pushed = self._iterate - self.operator.centres
+        pushed = self.iterate - self.operator.centres
         if self._deflation is not None and self._anchor is not None:
-            pushed += self._deflation.force(self._iterate - self._anchor)
+            pushed += self._deflation.force(self.iterate - self._anchor)
         return pushed
 
     def _deflate(self, factor: Tensor, anchor: Tensor, pushed: Tensor | None = None) -> None:
         """Take this term, keeping the dual variables, whose G'a may be given."""
         free = self.operator.centres + (self._pushed() if pushed is None else pushed)
         self._deflation, self._anchor = Deflation(factor), anchor.clone()
-        self._iterate = anchor + self._deflation.solve(free - anchor)
-        self._tail = TailAverage(self._iterate)
+        self.iterate = anchor + self._deflation.solve(free - anchor)
+        self._tail = TailAverage(self.iterate)
 
     def solution(self) -> Tensor:
         return self._tail.value
 
     def statistics(self, answers: Tensor | None = None) -> Statistics:
         # Averaging would shrink an early estimate of gamma.
-        return super().statistics(self._iterate if self._deflation is None else answers)
+        return super().statistics(self.iterate if self._deflation is None else answers)
 
     def retune(self, operator: Operator, ratio: Tensor) -> bool:
         # z - t hardly depends on the prior's overall size, so a makes up for that.
@@ -225,25 +226,19 @@ class DualSolver(Solver):
         quieter = (self.operator.noise / operator.noise).log().mean().div(2).exp()
         self.operator = operator
         if self._deflation is None:
-            self._iterate = pushed.add_(operator.centres)
+            self.iterate = pushed.add_(operator.centres)
             # The next sweep is judged by how far it moves the average, so that must go on too.
             self._tail = TailAverage(operator.centres.lerp(answer, ratio / typical))
         else:
             # The directions that the data fixes stay where they are in the network's own units.
             self._deflate(self._deflation.factor * ratio * quieter, answer / ratio, pushed)
-        self._dual /= typical
+        self.dual /= typical
         self._retuned = True
         return True
 
     def record(self) -> Record:
-        return {
-            "ids": self._ids,
-            "dual": self._dual,
-            "iterate": self._iterate,
-            "average": None if self._tail.value is self._iterate else self._tail.value,
-            "misfit": self.misfit,
-            "residual": self._residual,
-            "sweeps": self._sweeps,
+        return super().record() | {
+            "average": None if self._tail.value is self.iterate else self._tail.value,
             "sweep": [self._pending, self._sums, self._tail.count],
             **({"new residual": self._new_residual} if self._retuned else {}),
             "scales": [self._damping, self._overlap],
@@ -252,21 +247,18 @@ class DualSolver(Solver):
         }
 
     def restore(self, record: Record) -> None:
-        self._ids, self._sweeps = record["ids"], record["sweeps"]
-        self._dual, self._iterate, self.misfit, self._residual = (
-            record[key].to(self._dual) for key in ("dual", "iterate", "misfit", "residual")
-        )
+        super().restore(record)
         average = record["average"]
-        self._tail = TailAverage(self._iterate if average is None else average.to(self._dual))
+        self._tail = TailAverage(self.iterate if average is None else average.to(self.dual))
         self._pending, sums, self._tail.count = record["sweep"]
-        self._sums = sums.to(self._dual)
+        self._sums = sums.to(self.dual)
         self._damping, overlap = record["scales"]
         self._overlap = overlap.clamp(max=self.operator.peers.size)
         self._slow, self._retuned, self._sketched = record["slow"]
         if self._retuned:
-            self._new_residual = record["new residual"].to(self._dual)
+            self._new_residual = record["new residual"].to(self.dual)
         if record["deflation"]:
-            factor, self._anchor = (part.to(self._dual) for part in record["deflation"])
+            factor, self._anchor = (part.to(self.dual) for part in record["deflation"])
             self._deflation = Deflation(factor)
 
 

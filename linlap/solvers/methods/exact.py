@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from linlap.solvers.cost import Cost, Size
-from linlap.solvers.interface import Record, Solver, Statistics, Step, Steps
+from linlap.solvers.interface import Cost, Record, Size, Solver, Statistics, Step, Steps
 from linlap.solvers.operator import Operator
 from linlap.solvers.preconditioning import noisy_factor
 from linlap.solvers.rows import BACKLOG, HeldRows, Reduced

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from linlap.runtime import seeding
+from linlap.runtime.precision import TINY
 from linlap.solvers.methods.averaging import TailAverage
 from linlap.solvers.operator import Operator
 
@@ -79,6 +80,6 @@ def largest_curvature(operator: Operator, curve: OfBatch) -> float:
     for rows in islice(operator.batches(0), _POWER_BATCHES):
         vector = seeding.normal((1, like.shape[1]), like, "power iteration")
         for _ in range(_POWER_STEPS):
-            vector = curve(rows, torch.nn.functional.normalize(vector, eps=1e-30))
+            vector = curve(rows, torch.nn.functional.normalize(vector, eps=TINY))
         largest = max(largest, float(vector.norm()))
     return largest

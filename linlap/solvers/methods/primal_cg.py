@@ -6,8 +6,7 @@ from collections.abc import Generator
 import torch
 from torch import Tensor
 
-from linlap.solvers.cost import Cost, Size
-from linlap.solvers.interface import Record, Solver, Step, Steps
+from linlap.solvers.interface import Cost, Record, Size, Solver, Step, Steps
 from linlap.solvers.methods import nystrom
 from linlap.solvers.methods.cg import dot, quotient
 from linlap.solvers.operator import Operator
@@ -47,16 +46,17 @@ class PrimalCG(Solver):
     """
 
     ATOMIC = True
+    SAVED = ("answer", "misfit")
 
     def __init__(self, operator: Operator, tolerance: float) -> None:
         super().__init__(operator, tolerance)
-        self._answer = operator.centres.clone()
+        self.answer = operator.centres.clone()
         self._matrix: Tensor | None = None  # G'G / noise, at the noise below
         self._noise, self._rounding = operator.noise, 0.0
         self._cholesky: Tensor | None = None
         self._excess = 1.0  # how far H^-1 can exceed the preconditioner
         self._residual: Tensor | None = None
-        self._newton = self._direction = self._answer
+        self._newton = self._direction = self.answer
 
     @classmethod
     def cost(cls, size: Size) -> Cost:
@@ -75,7 +75,7 @@ class PrimalCG(Solver):
         direction, decrement = self._direction, dot(self._residual, self._newton)
         image = direction + (yield from self._curve(direction))
         length = quotient(decrement, dot(direction, image))
-        self._answer.addcmul_(length, direction)
+        self.answer.addcmul_(length, direction)
         self._residual.addcmul_(length, image, value=-1)
         self._newton = self._precondition(self._residual)
         keep = quotient(dot(self._residual, self._newton), decrement)
@@ -90,7 +90,7 @@ class PrimalCG(Solver):
         return _LAG * self.relative(self._excess * dot(self._residual, self._newton)[:, 0].abs())
 
     def _measure(self) -> Generator[float, None, None]:
-        self._residual, self.misfit = yield from gradient(self.operator, self._answer)
+        self._residual, self.misfit = yield from gradient(self.operator, self.answer)
         self._newton = self._direction = self._precondition(self._residual)
 
     def _curve(self, vectors: Tensor) -> Generator[float, None, Tensor]:
@@ -98,12 +98,12 @@ class PrimalCG(Solver):
         images = torch.zeros_like(vectors)
         for rows in self.operator.batches(None):
             rows.add_rmatvec(images, rows.matvec(vectors) / rows.noise)
-            yield len(vectors) / len(self._answer) / self.operator.n_batches
+            yield len(vectors) / len(self.answer) / self.operator.n_batches
         return images
 
     def _form(self) -> Generator[float, None, None]:
-        columns, weights = self._answer.shape
-        matrix = torch.eye(weights, dtype=self._answer.dtype, device=self._answer.device)
+        columns, weights = self.answer.shape
+        matrix = torch.eye(weights, dtype=self.answer.dtype, device=self.answer.device)
         for units in matrix.split(columns):
             units.copy_((yield from self._curve(units)))
         # The products' errors show as asymmetry. Its norm bounds what they do to an eigenvalue.
@@ -126,21 +126,16 @@ class PrimalCG(Solver):
         return torch.linalg.solve_triangular(self._cholesky.T, half, upper=True).T.to(vectors)
 
     def solution(self) -> Tensor:
-        return self._answer
+        return self.answer
 
     def retune(self, operator: Operator, ratio: Tensor) -> bool:
         if self._matrix is not None:
             self._matrix.mul_(ratio).mul_(ratio[:, None])
-        self._answer[operator.n_samples :] /= ratio
+        self.answer[operator.n_samples :] /= ratio
         self.operator, self._cholesky, self._residual = operator, None, None
         return True
 
-    def record(self) -> Record:
-        return {"answer": self._answer, "misfit": self.misfit}
-
     def restore(self, record: Record) -> None:
-        self.misfit = record["misfit"].to(self._answer)
         if "dual" in record:  # the same solver's, in the space of the rows
-            sum(self.operator.add_rmatvec(self._answer, record["dual"]))
-        else:
-            self._answer = record["answer"].to(self._answer)
+            sum(self.operator.add_rmatvec(self.answer, record["dual"]))
+        super().restore({"answer": self.answer} | record)

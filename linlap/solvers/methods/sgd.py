@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from linlap.solvers.cost import Cost, Size
-from linlap.solvers.interface import Record, Solver, Step, Steps
+from linlap.solvers.interface import Cost, Record, Size, Solver, Step, Steps
 from linlap.solvers.methods.momentum import Momentum, largest_curvature
 from linlap.solvers.methods.primal_cg import gradient
 from linlap.solvers.operator import Operator

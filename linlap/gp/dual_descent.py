@@ -5,11 +5,12 @@ from collections.abc import Generator, Iterator
 import torch
 from torch import Tensor
 
-from linlap.solvers.cost import Cost, Size
+from linlap.gp.approximation import affordable_rank, landmarks
+from linlap.gp.matrix import diagonal
+from linlap.gp.operator import KernelOperator
 from linlap.solvers.interface import Solver, Step, Steps
 from linlap.solvers.methods.momentum import MOMENTUM, Momentum, largest_curvature
 from linlap.solvers.methods.sgd import SGDSolver
-from linlap.solvers.operator import GramOperator
 from linlap.solvers.preconditioning import Diagonal, LowRank, Preconditioner
 from linlap.solvers.rows import HeldRows
 
@@ -30,19 +31,17 @@ class DualDescent(Solver):
 
     MEAN_TOLERANCE = 0.1
     BEARABLE_ROUNDING = SGDSolver.BEARABLE_ROUNDING
-    operator: GramOperator
+    cost = SGDSolver.cost
+    operator: KernelOperator
 
-    def __init__(self, operator: GramOperator, tolerance: float) -> None:
+    def __init__(self, operator: KernelOperator, tolerance: float) -> None:
         super().__init__(operator, tolerance)
         self.most_passes = max(_MOST_PASSES, _MOST_STEPS / operator.n_batches)
         self._descent = Momentum(operator.centres.clone(), _CAUTION)
-        self._inverse: Preconditioner = (operator.diagonal() + operator.variances).reciprocal().mul
+        self._diagonal = diagonal(operator.matrix.kernel, operator.matrix.x)
+        self._inverse: Preconditioner = (self._diagonal + operator.variances).reciprocal().mul
         self._excess = 1.0  # how far the true inverse can exceed the preconditioner
         self._measured: tuple[Tensor, Step] | None = None  # at the answer
-
-    @classmethod
-    def cost(cls, size: Size) -> Cost:
-        return SGDSolver.cost(size)
 
     def advance(self, target: float) -> Steps:
         descent = self._descent
@@ -63,9 +62,10 @@ class DualDescent(Solver):
             self._pace(sweeps=2)
             corrected = yield from descent.run(operator, self._gradient)
             descent.answer, descent.correction = corrected.nan_to_num_(0.0, 0.0, 0.0), None
-        factor, diagonal = operator.low_rank(_RANK), operator.diagonal()
-        floor = _ROUNDINGS * torch.finfo(diagonal.dtype).eps * float(diagonal.sum())
-        rest = (diagonal - factor.square().sum(0)).clamp(min=floor) + operator.variances
+        kernel, x = operator.matrix.kernel, operator.matrix.x
+        factor = landmarks(kernel, x, affordable_rank(x, _RANK))[1]
+        floor = _ROUNDINGS * torch.finfo(x.dtype).eps * float(self._diagonal.sum())
+        rest = (self._diagonal - factor.square().sum(0)).clamp(min=floor) + operator.variances
         self._inverse = LowRank(factor, Diagonal(rest))
         self._excess = float((rest / operator.variances).max())
         self._pace(_SWEEPS)
