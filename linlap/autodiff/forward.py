@@ -40,7 +40,7 @@ class Forward:
         if may_gain and not self.log.tries(FORWARD, "frozen layers run once", self._skip_trunk):
             self._trunk, self.example, self.flops = None, example, whole
         self.is_heavy = self.flops >= _HEAVY_FLOPS
-        pairs = find_pairs(network, partial(self._run, self.example))
+        pairs = find_pairs(network, partial(self.run, self.example))
         folds = partial(self._fold, pairs, expected)
         if pairs and not self.log.tries(FORWARD, "folded BatchNorm", folds):
             self.folding = Folding(network)
@@ -76,14 +76,10 @@ class Forward:
     ) -> Tensor:
         """Return the outputs at the trained weights, or with these in their place."""
         if weights is None:
-            return self._run(inputs, None, {})
-        return self.at(inputs, self.folding(weights), layers)
+            return self.run(inputs, None, {})
+        return self.run(inputs, self.folding(weights), self.folding.wrappers, layers)
 
-    def at(self, inputs: Inputs, folded: Mapping[str, Tensor], layers: Layers | None) -> Tensor:
-        """Return the outputs for parameters that `folding` gave."""
-        return self._run(inputs, folded, self.folding.wrappers, layers)
-
-    def _run(
+    def run(
         self,
         inputs: Inputs,
         parameters: Mapping[str, Tensor] | None,
@@ -101,7 +97,7 @@ class Forward:
     def features(self, inputs: Inputs, wrappers: Wrappers) -> tuple[Inputs, Tensor]:
         """Return the inputs after any frozen trunk, and the outputs from a pass with `wrappers`."""
         if self._trunk is None or isinstance(inputs, Features) or needs_gradient(inputs):
-            return inputs, self._run(inputs, None, wrappers)
+            return inputs, self.run(inputs, None, wrappers)
         features, outputs, reason = self._trunk.features(inputs, wrappers)
         if reason:
             self.log.give_up(FORWARD, "frozen layers run once", reason)

@@ -190,7 +190,8 @@ class Layerwise:
             # Counting the examples would make the host wait for a GPU.
             repeats = _repeats(examples) if cotangents.is_cpu else None
             repeats = repeats if repeats and len(repeats.first) < len(examples) else None
-        outputs = self._forward.at(inputs, self._parameters, Layers(dtype, note, repeats))
+        layers, wrappers = Layers(dtype, note, repeats), self._forward.folding.wrappers
+        outputs = self._forward.run(inputs, self._parameters, wrappers, layers)
         graph, weights = operations(outputs), list(self._leaves.values())
         checks = self._in_order.get(graph, 1) < total
         cotangents = cotangents.view_as(outputs)

@@ -11,12 +11,8 @@ from torch.func import vmap
 
 from linlap.autodiff.forward import Forward
 from linlap.autodiff.layers import Layers
-from linlap.network.autograd import (
-    demand_differentiable_backward,
-    flat_gradient,
-    gradients,
-    leaves,
-)
+from linlap.network import autograd
+from linlap.network.autograd import flat_gradient, gradients, leaves
 from linlap.network.inputs import (
     Inputs,
     count,
@@ -63,7 +59,7 @@ class Linearisation:
 
     @cached_property
     def _transposed(self) -> tuple[Tensor, dict[str, Tensor]]:
-        demand_differentiable_backward(self.outputs)
+        autograd.demand_differentiable_backward(self.outputs)
         cotangent = torch.zeros_like(self.outputs, requires_grad=True)
         found = zip(
             self._weights, gradients(self.outputs, self._weights, cotangent, keep=True), strict=True

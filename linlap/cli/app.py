@@ -10,28 +10,10 @@ from typing import Annotated, Any
 import typer
 
 import linlap
-from linlap.cli import datasets, gp
+from linlap.cli import datasets, gp, options
 from linlap.cli.export import export
 from linlap.cli.networks import load_network, load_posterior
-from linlap.cli.options import (
-    Checkpoint,
-    Data,
-    Device,
-    Json,
-    Limit,
-    MaxMinutes,
-    MaxPasses,
-    Model,
-    Quiet,
-    Samples,
-    Saved,
-    State,
-    Tolerance,
-    check_output,
-    leads,
-    option,
-    save_fit,
-)
+from linlap.cli.options import check_output, leads, option, save_fit
 from linlap.cli.preprocessing import parse_numbers
 from linlap.cli.sheets import audit, predict
 from linlap.cli.summary import (
@@ -56,8 +38,8 @@ app.add_typer(gp.app, name="gp")
 @app.command()
 def demo(
     figure: Annotated[Path, option("Where to save the figure.")] = Path("linlap-demo.png"),
-    as_json: Json = False,
-    quiet: Quiet = False,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
 ) -> None:
     """Run the whole job, offline, on a small ResNet and scikit-learn's digits."""
     from linlap.cli.demo import run_demo  # its plots are slow to import
@@ -68,10 +50,10 @@ def demo(
 
 @app.command()
 def fit(
-    model: Model,
-    data: Data,
+    model: options.Model,
+    data: options.Data,
     out: Annotated[Path, option("Where to save the posterior.")] = Path("posterior.safetensors"),
-    checkpoint: Checkpoint = None,
+    checkpoint: options.Checkpoint = None,
     likelihood: Annotated[
         str, option("Or binary, regression, heteroscedastic, poisson.")
     ] = "classification",
@@ -80,7 +62,7 @@ def fit(
     ] = None,
     missing: Annotated[str, option("refuse or ignore targets that are NaN.")] = "refuse",
     noise_std: Annotated[float | None, option("For regression; tuned if left out.")] = None,
-    limit: Limit = None,
+    limit: options.Limit = None,
     mean: Annotated[str | None, option("Of the images in training, as 0.49,0.48,0.45.")] = None,
     std: Annotated[str | None, option("Of the images in training.")] = None,
     size: Annotated[int | None, option("Resize and crop images to this side.", min=1)] = None,
@@ -89,23 +71,23 @@ def fit(
     prior: Annotated[str, option("g or isotropic.")] = "g",
     prior_precision: Annotated[float | None, option("Fix it rather than tune it.")] = None,
     per_layer: Annotated[bool, option("Tune a precision for each layer.", "--per-layer")] = False,
-    samples: Samples = 32,
+    samples: options.Samples = 32,
     solver: Annotated[str, option("auto, dual, sgd, cg or exact.")] = "auto",
-    tolerance: Tolerance = None,
+    tolerance: options.Tolerance = None,
     mixed_precision: Annotated[bool, option("Allow bfloat16 where it is faster.")] = True,
-    max_passes: MaxPasses = None,
-    max_minutes: MaxMinutes = None,
+    max_passes: options.MaxPasses = None,
+    max_minutes: options.MaxMinutes = None,
     max_memory_gib: Annotated[float | None, option("Use no more memory than this.")] = None,
     dry_run: Annotated[bool, option("Only estimate the time and memory.", "--dry-run")] = False,
     predictive: Annotated[str, option("auto, or laplace for the paper's rule.")] = "auto",
     directions: Annotated[
         int | None, option("Save it compressed to this many; 0 is the cheapest.", min=0)
     ] = None,
-    state: State = None,
+    state: options.State = None,
     seed: int = 0,
-    device: Device = "cpu",
-    as_json: Json = False,
-    quiet: Quiet = False,
+    device: options.Device = "cpu",
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
 ) -> None:
     """Fit a posterior to a trained network and its training data."""
     check_output(out, checkpoint, data, state, classes)
@@ -185,20 +167,20 @@ def fit(
 
 @app.command()
 def evaluate(
-    posterior: Saved,
-    model: Model,
-    data: Data,
-    checkpoint: Checkpoint = None,
-    limit: Limit = None,
+    posterior: options.Saved,
+    model: options.Model,
+    data: options.Data,
+    checkpoint: options.Checkpoint = None,
+    limit: options.Limit = None,
     views: Annotated[
         str, option("For the joint score: auto, mirrored, or none to skip it.")
     ] = "auto",
     report: Annotated[Path | None, option("Also write an HTML page with plots.")] = None,
     ood: Annotated[str | None, option("Unfamiliar inputs for the report, as cifar10.")] = None,
     report_limit: Annotated[int, option("Images for its shift and OOD parts.", min=2)] = 500,
-    device: Device = "cpu",
-    as_json: Json = False,
-    quiet: Quiet = False,
+    device: options.Device = "cpu",
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
 ) -> None:
     """Score a posterior, beside the plain network, on held-out data."""
     check_choice("--views", views, tuple(_VIEWS))
@@ -225,17 +207,17 @@ def evaluate(
 
 @app.command()
 def calibrate(
-    posterior: Saved,
-    model: Model,
+    posterior: options.Saved,
+    model: options.Model,
     data: Annotated[str, option("Examples that training has not seen, with labels or not.")],
-    checkpoint: Checkpoint = None,
+    checkpoint: options.Checkpoint = None,
     out: Annotated[Path | None, option("Where to save it; by default, in its own file.")] = None,
     objective: Annotated[str, option("nll, or joint for the joint score.")] = "nll",
     no_labels: Annotated[bool, option("Ignore labels and subfolders.", "--no-labels")] = False,
-    limit: Limit = None,
-    device: Device = "cpu",
-    as_json: Json = False,
-    quiet: Quiet = False,
+    limit: options.Limit = None,
+    device: options.Device = "cpu",
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
 ) -> None:
     """Tune a posterior on held-out data, which also gives it decisions with a guarantee."""
     out = out or posterior

@@ -20,8 +20,7 @@ from linlap.calibration import tuning
 from linlap.files import storage
 from linlap.likelihoods.decisions import ERROR, FALSE_ALARMS
 from linlap.metrics import Evaluation
-from linlap.metrics.evaluation import format_table
-from linlap.metrics.verdict import WIDTH
+from linlap.metrics.evaluation import WIDTH, format_table
 
 CLEAN, SHIFTED = "Clean images", "Shifted images (one pixel down)"
 PHOTOGRAPHS, AGAIN = "Patches of photographs", "Shifted images, calibrated on shifted ones"

@@ -14,20 +14,9 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
+from linlap.cli import options
 from linlap.cli.networks import load_posterior
-from linlap.cli.options import (
-    ByClass,
-    Checkpoint,
-    Device,
-    Error,
-    FalseAlarms,
-    Model,
-    Quiet,
-    Saved,
-    check_output,
-    leads,
-    option,
-)
+from linlap.cli.options import check_output, leads, option
 from linlap.export.tracing import free_axes
 from linlap.files import storage
 from linlap.laplace.posterior import predictive_of
@@ -41,9 +30,9 @@ _ONE_FILE_BYTES = 1536 * 2**20
 
 
 def export(
-    posterior: Saved,
-    model: Model,
-    checkpoint: Checkpoint = None,
+    posterior: options.Saved,
+    model: options.Model,
+    checkpoint: options.Checkpoint = None,
     out: Annotated[Path, option("A .pt2 file for torch.export, or .onnx.")] = Path("posterior.pt2"),
     data: Annotated[
         str | None, option("Inputs like those it will serve; no labels needed.")
@@ -53,14 +42,14 @@ def export(
     ] = None,
     limit: Annotated[int, option("Compress on no more of them than this.", min=1)] = INPUTS,
     level: Annotated[float | None, option("Of the conformal outputs; 0.9 if left out.")] = None,
-    by_class: ByClass = False,
+    by_class: options.ByClass = False,
     simultaneous: Annotated[
         bool, option("Have the conformal intervals hold all outputs at once.", "--simultaneous")
     ] = False,
-    error: Error = None,
-    false_alarms: FalseAlarms = None,
-    device: Device = "cpu",
-    quiet: Quiet = False,
+    error: options.Error = None,
+    false_alarms: options.FalseAlarms = None,
+    device: options.Device = "cpu",
+    quiet: options.Quiet = False,
 ) -> None:
     """Write the network and its posterior as one program, for torch alone or for ONNX."""
     if not leads():

@@ -10,24 +10,10 @@ import torch
 import typer
 
 from linlap import gp, kernels
+from linlap.cli import options
 from linlap.cli.csv_reader import read_table
 from linlap.cli.csv_writer import prediction_tables, write_csv
-from linlap.cli.options import (
-    Device,
-    Json,
-    MaxMinutes,
-    MaxPasses,
-    Quiet,
-    Samples,
-    Sheet,
-    State,
-    Tolerance,
-    check_output,
-    leads,
-    option,
-    own_device,
-    save_fit,
-)
+from linlap.cli.options import check_output, leads, option, own_device, save_fit
 from linlap.metrics.evaluation import format_table
 from linlap.runtime.arguments import check_choice
 
@@ -51,18 +37,18 @@ def fit(
     kernel: Annotated[str, option(f"One of {', '.join(_KERNELS)}.")] = "matern52",
     noise_std: Annotated[float | None, option("In the target's units; learnt if left out.")] = None,
     noise_column: Annotated[str | None, option("The column with each row's noise_std.")] = None,
-    samples: Samples = 64,
+    samples: options.Samples = 64,
     solver: Annotated[str, option("auto, exact, cg, dual or sgd.")] = "auto",
-    tolerance: Tolerance = None,
-    max_passes: MaxPasses = None,
-    max_minutes: MaxMinutes = None,
-    state: State = None,
+    tolerance: options.Tolerance = None,
+    max_passes: options.MaxPasses = None,
+    max_minutes: options.MaxMinutes = None,
+    state: options.State = None,
     seed: int = 0,
     no_header: NoHeader = False,
     decimal_comma: DecimalComma = False,
-    device: Device = "cpu",
-    as_json: Json = False,
-    quiet: Quiet = False,
+    device: options.Device = "cpu",
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
 ) -> None:
     """Learn the kernel and the noise from a table, and save the posterior."""
     check_output(out, table, state)
@@ -156,12 +142,12 @@ def _text(summary: dict[str, Any]) -> str:
 def predict(
     posterior: Annotated[Path, typer.Argument(help="The file that `linlap gp fit` wrote.")],
     table: Csv,
-    out: Sheet = None,
+    out: options.Sheet = None,
     level: Annotated[float, option("The probability that the interval holds.")] = 0.9,
     no_header: NoHeader = False,
     decimal_comma: DecimalComma = False,
-    device: Device = "cpu",
-    quiet: Quiet = False,
+    device: options.Device = "cpu",
+    quiet: options.Quiet = False,
 ) -> None:
     """Write each row's prediction and interval, in the target's units, as CSV."""
     if not leads():

@@ -40,7 +40,7 @@ ByClass = Annotated[bool, option("Have the conformal sets cover each class.", "-
 
 def leads() -> bool:
     """Under torchrun, whether this is the one process that prints and saves."""
-    return processes.launched_rank() == 0
+    return not processes.is_launched() or os.environ["RANK"] == "0"
 
 
 def own_device(device: str) -> str:

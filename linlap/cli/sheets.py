@@ -6,41 +6,29 @@ from typing import Annotated, Any
 from torch import Tensor
 
 from linlap import Prediction
+from linlap.cli import options
 from linlap.cli.csv_writer import prediction_tables, rounded, write_csv
 from linlap.cli.datasets import NamedData
 from linlap.cli.networks import load_posterior
-from linlap.cli.options import (
-    ByClass,
-    Checkpoint,
-    Device,
-    Error,
-    FalseAlarms,
-    Limit,
-    Model,
-    Quiet,
-    Saved,
-    Sheet,
-    leads,
-    option,
-)
+from linlap.cli.options import leads, option
 from linlap.likelihoods.decisions import Guarantees
 
 
 def predict(
-    posterior: Saved,
-    model: Model,
+    posterior: options.Saved,
+    model: options.Model,
     data: Annotated[str, option("cifar100, an image, a folder of images, or a .npz file with x.")],
-    checkpoint: Checkpoint = None,
-    out: Sheet = None,
+    checkpoint: options.Checkpoint = None,
+    out: options.Sheet = None,
     all_classes: Annotated[bool, option("Add every class's probability.", "--all-classes")] = False,
     level: Annotated[float, option("Of the intervals and conformal sets.")] = 0.9,
-    by_class: ByClass = False,
-    error: Error = None,
-    false_alarms: FalseAlarms = None,
+    by_class: options.ByClass = False,
+    error: options.Error = None,
+    false_alarms: options.FalseAlarms = None,
     approximate: Annotated[bool, option("Faster, by differences.", "--approximate")] = False,
-    limit: Limit = None,
-    device: Device = "cpu",
-    quiet: Quiet = False,
+    limit: options.Limit = None,
+    device: options.Device = "cpu",
+    quiet: options.Quiet = False,
 ) -> None:
     """Write predictions and their uncertainty as CSV."""
     if not leads():
@@ -57,13 +45,13 @@ def predict(
 
 
 def audit(
-    posterior: Saved,
-    model: Model,
+    posterior: options.Saved,
+    model: options.Model,
     data: Annotated[str, option("The training data that `linlap fit` was given.")],
-    checkpoint: Checkpoint = None,
-    out: Sheet = None,
-    device: Device = "cpu",
-    quiet: Quiet = False,
+    checkpoint: options.Checkpoint = None,
+    out: options.Sheet = None,
+    device: options.Device = "cpu",
+    quiet: options.Quiet = False,
 ) -> None:
     """Write the training examples as CSV, with the likeliest wrong label first."""
     if not leads():

@@ -12,15 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
-from linlap.arrays import (
-    Layout,
-    as_tensor,
-    as_tensors,
-    columns_of,
-    holds_numbers,
-    is_frame,
-    is_table,
-)
+from linlap import arrays
+from linlap.arrays import Layout, as_tensor, as_tensors
 from linlap.network.inputs import (
     Inputs,
     is_graph,
@@ -64,7 +57,11 @@ def split_batch(batch: Any, model: nn.Module, layout: Layout | None = None) -> P
 
 
 def layout_of(batch: Any, model: nn.Module) -> Layout:
-    return Layout(*map(columns_of, _parts(batch, model))) if columns_of(batch) else Layout()
+    return (
+        Layout(*map(arrays.columns_of, _parts(batch, model)))
+        if arrays.columns_of(batch)
+        else Layout()
+    )
 
 
 def _parts(batch: Any, model: nn.Module) -> tuple[Any, Any]:
@@ -78,7 +75,7 @@ def _parts(batch: Any, model: nn.Module) -> tuple[Any, Any]:
         return {
             name: item
             for name, item in named.items()
-            if tensors(item) or is_frame(item) or (name in wanted and _is_array(item))
+            if tensors(item) or arrays.is_frame(item) or (name in wanted and _is_array(item))
         }, batch[key]
     if isinstance(batch, tuple | list) and len(batch) >= 2:
         used = _n_inputs(batch, model)
@@ -90,8 +87,8 @@ def _parts(batch: Any, model: nn.Module) -> tuple[Any, Any]:
 
 
 def _is_array(item: Any) -> bool:
-    is_list = isinstance(item, list) and holds_numbers(item)
-    return is_list or isinstance(item, Tensor | np.ndarray) or is_table(item)
+    is_list = isinstance(item, list) and arrays.holds_numbers(item)
+    return is_list or isinstance(item, Tensor | np.ndarray) or arrays.is_table(item)
 
 
 def _n_inputs(batch: Any, model: nn.Module) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from linlap.network.randomness import privately
-from linlap.runtime.memory import check_room
+from linlap.runtime.devices import check_room
 
 _BYTES_TO_LIST = 64  # for an example: its place in a shuffled list, and in its batch
 # A sampler that draws at random has shown all its examples after so many epochs with no new one.

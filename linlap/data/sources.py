@@ -158,10 +158,6 @@ class DatasetSource(Source):
                 for part in group.tensor_split(-(-len(group) // batch_size))
             ]
 
-    def first_batch(self) -> Any:
-        self.arrange(4)
-        return next(self.batches([0]))
-
     def _load(self, members: Iterable[list[int]]) -> Iterator[Any]:
         batches = [[self._indices[i] for i in places] for places in members]
         several = len(batches) > 1
@@ -354,7 +350,8 @@ def _open_dataset(loader: torch_data.DataLoader, model: nn.Module, sampled: floa
         return source
     if sampled:
         source.group_by_size(sampled)
-    batch = source.first_batch()
+    source.arrange(4)
+    batch = next(source.batches([0]))
     check_unambiguous(batch, model)
     pair = split_batch(batch, model)
     if _is_joined(pair) or (count(pair) > len(source.rows(0)) and len(tensors(pair[0])) > 1):

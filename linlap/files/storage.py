@@ -12,6 +12,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -181,6 +182,7 @@ def pack(value: Any, tensors: dict[str, Tensor]) -> Any:
         name = str(len(tensors))
         tensors[name] = value
         return {"@tensor": name}
+    value = vars(value) if is_dataclass(value) else value
     if isinstance(value, dict):
         return {key: pack(item, tensors) for key, item in value.items()}
     return [pack(item, tensors) for item in value] if isinstance(value, list | tuple) else value

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from linlap.gp.classification import class_targets
 from linlap.gp.fitting import fit
+from linlap.gp.inputs import class_targets
 from linlap.gp.posterior import Posterior, load
 from linlap.gp.thompson import Thompson
 

@@ -10,9 +10,9 @@ import torch
 from linlap.files import storage
 from linlap.files.states import StateFile
 from linlap.gp import inputs
-from linlap.gp.classification import are_classes
 from linlap.gp.conditioning import Model, Settings, choose_method, condition
 from linlap.gp.hyperparameters import learn
+from linlap.gp.inputs import are_classes
 from linlap.gp.posterior import Posterior
 from linlap.gp.prior import draw_prior
 from linlap.kernels.base import as_kernel

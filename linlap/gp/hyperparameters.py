@@ -129,7 +129,12 @@ class _Search:
         """Return whether a unit for each output is worth its parameters, by Schwarz's criterion."""
         if self.y.shape[1] == 1 or len(self.y) < _FEWEST_FOR_UNITS:
             return False
-        misfits, count = self._units(learnt)[self._varying()].square(), min(len(self.y), _TERMS)
+        loss, noise = (
+            self._loss(learnt.kernel, EXACT_UP_TO, _TERMS),
+            self.y.new_tensor(learnt.noise_std),
+        )
+        units = self._best_units(loss, learnt.kernel, noise, self.y)
+        misfits, count = units[self._varying()].square(), min(len(self.y), _TERMS)
         gain = count * float((misfits.mean() / misfits).log().sum())
         return len(misfits) > 1 and gain > (len(misfits) - 1) * math.log(count)
 
@@ -182,10 +187,6 @@ class _Search:
         if len(self.x) > exact_up_to:
             return _vecchia(nearness, self.x, terms, self.group)
         return partial(_exact, x=self.x, group=self.group)
-
-    def _units(self, learnt: Learnt) -> Tensor:
-        loss = self._loss(learnt.kernel, EXACT_UP_TO, _TERMS)
-        return self._best_units(loss, learnt.kernel, self.y.new_tensor(learnt.noise_std), self.y)
 
     def _predictive_units(self, learnt: Learnt) -> Tensor:
         """Return the units in which the leave-one-out errors have the predicted variance.

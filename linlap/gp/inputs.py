@@ -1,4 +1,4 @@
-"""Checks of the points, targets and kernel that a user gives."""
+"""The points, targets and kernel that a user gives, and their checks."""
 
 import hashlib
 from typing import Any
@@ -11,7 +11,7 @@ from linlap.arrays import Columns, as_tensor, columns_of, is_frame, is_table
 from linlap.kernels.base import Kernel, in_any_precision
 from linlap.likelihoods import Gaussian
 from linlap.runtime import seeding
-from linlap.runtime.devices import on_working_device
+from linlap.runtime.devices import check_room, on_working_device
 from linlap.runtime.processes import ALONE, ProcessGroup
 
 _CHECKED = 24  # points: enough to show up an invalid kernel, and cheap for a costly one
@@ -77,6 +77,31 @@ def as_data(
 def names_of(values: Any) -> Columns:
     """Return a frame's column names, or None for anything else."""
     return columns_of(values) if is_frame(values) else None
+
+
+def class_targets(labels: Any, n_classes: int | None = None) -> Tensor:
+    """Return (points, classes) targets: 0.9 for the label and -0.1 elsewhere (Lee et al., 2018).
+
+    Fit them, and take the largest entry of the mean as the class.
+
+    >>> linlap.gp.class_targets([1], n_classes=3)
+    tensor([[-0.1000,  0.9000, -0.1000]], dtype=torch.float64)
+    """
+    labels = on_working_device(as_tensor(labels))
+    if labels.ndim != 1 or not len(labels) or (labels != labels.long()).any() or labels.min() < 0:
+        raise ValueError("labels must be a vector of class numbers that count from 0.")
+    n_classes = n_classes or int(labels.max()) + 1
+    if labels.max() >= n_classes:
+        raise ValueError(f"The labels go up to {int(labels.max())}, but n_classes is {n_classes}.")
+    remedy = "Number the classes from 0, with no gaps."
+    check_room(n_classes, 24 * len(labels), labels.device, "classes", remedy)
+    return torch.nn.functional.one_hot(labels.long(), n_classes).double() - 0.1
+
+
+def are_classes(y: Tensor) -> bool:
+    """Tell (points, outputs) targets that mark one class in each row, as `class_targets` does."""
+    marked = y == y.max()
+    return bool((marked.sum(1) == 1).all() and (marked | (y == y.min())).all())
 
 
 def as_noise(noise_std: Any, x: Tensor) -> Tensor | float | None:

@@ -1,7 +1,7 @@
 """The posterior of a Gaussian process: predictions, updates and its file."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,7 @@ from linlap.likelihoods import Gaussian
 from linlap.metrics import Score
 from linlap.prediction import Prediction
 from linlap.runtime import seeding, transforms
-from linlap.runtime.devices import working_device
-from linlap.runtime.memory import check_room
+from linlap.runtime.devices import check_room, working_device
 from linlap.runtime.precision import TINY, isolated, unrounded
 from linlap.solvers.budget import Budget
 from linlap.solvers.interface import Solver
@@ -291,8 +290,8 @@ class Posterior:
         record = {
             "kernel": names.describe(self.kernel, model.x),
             "model": vars(model) | {"prior": model.prior.numbers},
-            "settings": asdict(self._settings),
-            "solution": vars(self._solution),
+            "settings": self._settings,
+            "solution": self._solution,
             "notes": self.notes,
         }
         migrations.write(path, "gaussian process", record)

@@ -15,7 +15,7 @@ from linlap.kernels import Matern52
 from linlap.kernels.base import as_kernel
 from linlap.runtime import seeding
 from linlap.runtime.arguments import check_whole
-from linlap.runtime.memory import check_room
+from linlap.runtime.devices import check_room
 from linlap.runtime.precision import isolated
 
 _CANDIDATES = 2048  # half anywhere in the box, and half near the best points so far

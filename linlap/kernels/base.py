@@ -234,23 +234,15 @@ class Product(_Pair):
 
 @dataclass(frozen=True)
 class Function(Kernel):
-    """A plain function of two sets of points, as a kernel."""
+    """A function of two sets of points, as a kernel that follows the precision of its inputs."""
 
     function: Callable[[Tensor, Tensor], Tensor]
+    dtype: torch.dtype | None = None  # if it holds tensors of one dtype, and takes only that
 
     def __call__(self, x1: Tensor, x2: Tensor) -> Tensor:
-        return self.function(x1, x2)
-
-
-@dataclass(frozen=True)
-class OnePrecision(Kernel):
-    """A kernel that holds tensors of one dtype, made to follow the dtype of its inputs."""
-
-    kernel: Kernel
-    dtype: torch.dtype
-
-    def __call__(self, x1: Tensor, x2: Tensor) -> Tensor:
-        return self.kernel(x1.to(self.dtype), x2.to(self.dtype)).to(x1.dtype)
+        if self.dtype is None:
+            return self.function(x1, x2)
+        return self.function(x1.to(self.dtype), x2.to(self.dtype)).to(x1.dtype)
 
 
 def in_any_precision(kernel: Kernel, x: Tensor) -> Kernel:
@@ -277,7 +269,7 @@ def in_any_precision(kernel: Kernel, x: Tensor) -> Kernel:
             f"but it returned {type(matrix).__name__} {tuple(getattr(matrix, 'shape', ()))}."
         )
     follows = not failures and all(answer.dtype == key for key, answer in answers.items())
-    return kernel if follows else OnePrecision(kernel, dtype)
+    return kernel if follows else Function(kernel, dtype)
 
 
 def as_kernel(kernel: Any) -> Kernel:

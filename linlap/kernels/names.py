@@ -9,7 +9,6 @@ from linlap.kernels.base import (
     Constant,
     Kernel,
     Linear,
-    OnePrecision,
     Product,
     Sum,
     in_any_precision,
@@ -24,7 +23,6 @@ _BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in _KINDS}
 
 def describe(kernel: Kernel, x: torch.Tensor) -> dict[str, Any]:
     """Return a record for `rebuild`. A user's code is known only by its values on `x`."""
-    kernel = kernel.kernel if isinstance(kernel, OnePrecision) else kernel
     if type(kernel) not in _KINDS or any(_is_code(value) for value in vars(kernel).values()):
         return {"name": None, "values": _values(kernel, x)}
     options = {

@@ -162,9 +162,8 @@ def _posterior(setup: Setup, tuner: MacKay, found: Solution, predictive: str) ->
         setup.job.network, likelihood, vectors, fitted, source.layout, None, temperature
     )
     how, weighted = setup.provenance(), source.row_weights
-    return Posterior(
-        glm, FitRecord(hyper.scale(), history, converged, how, weighted, seen=data.seen())
-    )
+    record = FitRecord(hyper.scale(), history, converged, how, weighted, seen=data.seen())
+    return Posterior(glm, record, {})
 
 
 def _warn_of_a_missing_mode(data: TrainingSet, hyper: Hyperparameters) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from linlap import arrays
@@ -43,9 +42,9 @@ from linlap.solvers.budget import Budget
 class Posterior:
     """Samples of a linearised network's weights. `linlap.fit` and `linlap.load` make one."""
 
-    def __init__(self, glm: GLMPredictive, fit: FitRecord) -> None:
+    def __init__(self, glm: GLMPredictive, fit: FitRecord, notes: dict[str, Any]) -> None:
         self.temperature, self.spread = glm.temperature, glm.spread
-        self.notes: dict[str, Any] = {}  # the user's own JSON, saved with the posterior
+        self.notes = notes  # the user's own JSON, saved with the posterior
         self._glm, self._fit = glm, fit
 
     def __repr__(self) -> str:
@@ -135,9 +134,7 @@ class Posterior:
         batches: Iterable[Inputs] = [arrays.as_tensors(inputs, glm.columns.inputs)]
         if is_batched(inputs):
             read = read_pool(inputs, glm.network.module, glm.columns.inputs, in_turn=True)
-            total = (
-                len(inputs) if isinstance(inputs, DataLoader) and reads_by_index(inputs) else None
-            )
+            total = len(inputs) if reads_by_index(inputs) else None
             batches = tqdm((x for _, x in read), "predicting", total, disable=not progress, delay=1)
         if self.likelihood.is_large:
             batches = [joined(list(batches))]
@@ -174,9 +171,7 @@ class Posterior:
         self._prior_std("compressed")
         glm = compress(predictive_of(self), self._fit, data, directions, progress)
         fit = replace(self._fit, prior_std=None, row_weights=None, history=list(self.history))
-        light = Posterior(glm, fit)
-        light.notes = copy.deepcopy(self.notes)
-        return light
+        return Posterior(glm, fit, copy.deepcopy(self.notes))
 
     def module(self, example: Inputs = None, *, directions: int | None = None) -> PosteriorModule:
         """Return the network and its uncertainty as one nn.Module, to serve or to export.
@@ -296,8 +291,7 @@ class Posterior:
         with self._continuing((None, None, None, progress), False, "leave_one_out") as further:
             model = further.linear_model(training_data)
             found, doubts = leave_one_out.leave_one_out(model, self.converged)
-        if model.outcome is not None:
-            model.outcome.warn()
+        model.outcome.warn()
         for doubt in doubts:
             warnings.warn(doubt, stacklevel=2)
         fitted = self._glm.fitted
@@ -343,8 +337,7 @@ class Posterior:
         with self._continuing(limits, False, "log_evidence") as further:
             model = further.linear_model(training_data)
             value, found = log_evidence(model, further.job.budget)
-        if model.outcome is not None:
-            model.outcome.warn()
+        model.outcome.warn()
         found.warn()
         return value
 
@@ -420,7 +413,4 @@ def load(
     >>> linlap.load("posterior", model).noise_std
     0.5
     """
-    glm, fit, notes = serialisation.read(path, model, operator, output)
-    posterior = Posterior(glm, fit)
-    posterior.notes = notes
-    return posterior
+    return Posterior(*serialisation.read(path, model, operator, output))

@@ -1,6 +1,5 @@
 """A posterior's file: its sampled network, the record of its fit, and the user's notes."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +25,7 @@ from linlap.rule import Rule
 
 
 def write(path: str | Path, glm: GLMPredictive, fit: FitRecord, notes: dict[str, Any]) -> None:
-    network, fitted, tuned = glm.network, glm.fitted, glm.calibration
-    baseline = fitted.baseline and asdict(fitted.baseline)
+    network = glm.network
     record = {
         "fingerprint": network.identity(),
         "unused": network.unused,
@@ -37,19 +35,19 @@ def write(path: str | Path, glm: GLMPredictive, fit: FitRecord, notes: dict[str,
         "output": None if callable(network.output) else network.output,
         "output is a function": callable(network.output),
         "likelihood": names.describe(glm.likelihood),
-        "fitted rule": vars(fitted) | {"rule": asdict(fitted.rule), "baseline": baseline},
-        "feature layer": glm.feature_layer and asdict(glm.feature_layer),
-        "columns": asdict(glm.columns),
-        "calibration": tuned and vars(tuned) | {"rule": asdict(tuned.rule)},
-        "compression": glm.compression and vars(glm.compression),
+        "fitted rule": glm.fitted,
+        "feature layer": glm.feature_layer,
+        "columns": glm.columns,
+        "calibration": glm.calibration,
+        "compression": glm.compression,
         "temperature": glm.temperature,
         "spread": glm.spread,
-        "history": [asdict(entry) for entry in fit.history],
+        "history": fit.history,
         "converged": fit.converged,
-        "provenance": asdict(fit.provenance),
+        "provenance": fit.provenance,
         "row weights": fit.row_weights,
         "build": fit.build,
-        "seen": fit.seen and vars(fit.seen),
+        "seen": fit.seen,
         "notes": notes,
     }
     named = {"samples": glm.samples}

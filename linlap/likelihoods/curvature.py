@@ -11,9 +11,7 @@ class Curvature(Protocol):
     L has D columns, called directions, for each example.
     """
 
-    @property
-    def weights(self) -> Tensor:
-        """The squared norm of each direction, (examples, D)."""
+    weights: Tensor  # the squared norm of each direction, (examples, D)
 
     def apply(self, coefficients: Tensor) -> Tensor:
         """Return L c: (k, examples, D) -> (k, *outputs.shape)."""

@@ -163,16 +163,15 @@ class ClassDistribution(TargetDistribution):
     def entropy(self) -> Tensor:
         return _entropy(self.class_probs)
 
-    def _log_probs(self) -> Tensor:
-        return self.class_probs.clamp(min=torch.finfo(self.class_probs.dtype).tiny).log()
-
     @property
     def noise_entropy(self) -> Tensor:
         return self.summary[1]
 
     def log_prob(self, targets: Tensor) -> Tensor:
         if targets.is_floating_point():
-            return self.likelihood.of_labels(self._log_probs(), targets)
+            return self.likelihood.of_labels(
+                self.class_probs.clamp(min=torch.finfo(targets.dtype).tiny).log(), targets
+            )
         return super().log_prob(targets)
 
     def interval(self, level: float) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,7 @@ from linlap import joint
 from linlap.arrays import as_tensor
 from linlap.likelihoods.decisions import LEVEL, Guarantees, decide
 from linlap.likelihoods.discrete import ClassDistribution
-from linlap.metrics.evaluation import DECISIONS, Evaluation, Score
-from linlap.metrics.verdict import verdict
+from linlap.metrics.evaluation import DECISIONS, Evaluation, Score, verdict
 from linlap.prediction import Prediction
 
 BINS = 15  # of equal width in confidence, for the calibration error
@@ -55,13 +54,12 @@ class Scorer:
             thresholds = self._thresholds if column == "linlap" else {}
             for name, values in _sums(version, targets, thresholds).items():
                 self._sums[column][name].append(values)
-        self._add_table("joint_ll", [prediction], targets)
-
-    def add_views(self, views: Sequence[Prediction], targets: Tensor) -> None:
-        self._add_table("views_ll", views, targets)
+        self.add_views([prediction], targets, "joint_ll")
 
     @torch.no_grad()
-    def _add_table(self, name: str, views: Sequence[Prediction], targets: Tensor) -> None:
+    def add_views(
+        self, views: Sequence[Prediction], targets: Tensor, name: str = "views_ll"
+    ) -> None:
         versions = [self._versions(view) for view in views]
         for column in versions[0]:
             rows = [view[column].log_prob_by_draw(targets).cpu() for view in versions]

@@ -1,4 +1,4 @@
-"""What a network's layers are given in a forward pass, and its features among that."""
+"""What a network's last layer shows: the features that it is given, and its axis of channels."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from linlap.network import selection
+from linlap.network.affine import Affine, Convolution
 from linlap.network.autograd import close, failure_reason
 from linlap.network.inputs import Inputs, Joined, count, take, tensors
 from linlap.network.network import Network
@@ -82,3 +83,31 @@ def find_layer(network: Network, example: Inputs) -> FeatureLayer | None:
         return first is not None and second is not None and close(second, first[order], _AGREEMENT)
 
     return None if failure_reason(keeps_the_order) else layer
+
+
+def channel_axis(network: Network, inputs: Inputs) -> int | None:
+    """Return the outputs' axis of a last convolution's channels, counted from the end, or None.
+
+    The model may permute or shuffle that layer's output, so one channel is moved to see where
+    it shows.
+    """
+    layers: list[tuple[Affine, int]] = []
+    moved = -1
+
+    def run(operation: Affine, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        output = operation(x, weight, bias)
+        if len(layers) == moved:
+            output[:, 0] += 1 + output.abs().max()
+        layers.append((operation, output.shape[1] if output.ndim > 1 else 1))
+        return output
+
+    before = network(inputs, layers=run)
+    if not layers or not isinstance(layers[-1][0], Convolution):
+        return None
+    moved, channels = len(layers) - 1, layers[-1][1]
+    layers.clear()
+    changed = ~torch.isclose(network(inputs, layers=run), before)
+    sizes = {axis: before.shape[axis] for axis in range(1 - before.ndim, 0)}
+    shown = {axis: int(changed.movedim(axis, 0).flatten(1).any(1).sum()) for axis in sizes}
+    confined = [axis for axis, size in sizes.items() if shown[axis] == 1 < size]
+    return next(iter(confined or [axis for axis in sizes if sizes[axis] == channels]), None)

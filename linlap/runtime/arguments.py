@@ -17,7 +17,7 @@ def check_positive(**limits: float | None) -> None:
 
 
 def check_whole(name: str, value: object, least: int) -> None:
-    if not isinstance(value, Integral) or value < least:  # type: ignore[operator]
+    if not isinstance(value, Integral) or value < least:
         raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}.")
 
 

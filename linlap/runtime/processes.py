@@ -105,17 +105,9 @@ ALONE = ProcessGroup()
 _meetings: Counter[str] = Counter()
 
 
-def launched_rank() -> int:
-    """Return the rank that torchrun gave this process, or 0 without it."""
-    return int(os.environ["RANK"]) if _launched() else 0
-
-
-def _launched() -> bool:
+def is_launched() -> bool:
+    """Return whether torchrun started this process."""
     return dist.is_available() and dist.is_torchelastic_launched()
-
-
-def _initialised() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 @contextmanager
@@ -134,10 +126,10 @@ def joining(
 def _assemble(
     job: Callable[[], Any], device: torch.device, insist: bool, stack: ExitStack
 ) -> ProcessGroup:
-    if _initialised():
+    if is_initialised := dist.is_available() and dist.is_initialized():
         store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
         rank, size = dist.get_rank(), dist.get_world_size()
-    elif _launched():
+    elif is_launched():
         store, rank, size = _launchers_store()
     else:
         return ALONE
@@ -155,7 +147,7 @@ def _assemble(
             stacklevel=7,
         )
         return ALONE
-    if not _initialised():
+    if not is_initialised:
         # Processes that were all given one GPU, as "cuda" alone gives them, cannot use NCCL.
         backend = "nccl" if _own_gpus(store, rank, size, device) else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)

@@ -18,6 +18,11 @@ def normal(shape: tuple[int, ...], like: Tensor, *key: int | str) -> Tensor:
     return draws.to(like, non_blocking=like.is_cuda)
 
 
+def uniform(shape: tuple[int, ...], *key: int | str) -> Tensor:
+    """Return draws from [0, 1) for `key`, in float32 on the CPU."""
+    return torch.rand(shape, generator=generator(*key), dtype=torch.float32, device="cpu")
+
+
 def normal_by_point(count: int, points: int, like: Tensor, *key: int | str) -> Tensor:
     """Return (count, points) draws, in which a point keeps its own when more follow it."""
     draws = like.new_empty(count, points)

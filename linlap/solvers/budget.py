@@ -10,7 +10,7 @@ import torch
 from tqdm.auto import tqdm
 
 from linlap.runtime.arguments import check_positive
-from linlap.runtime.memory import available_memory
+from linlap.runtime.devices import available_memory
 from linlap.runtime.processes import ALONE, ProcessGroup, joining
 
 _BAR = "{l_bar}{bar}| {n:.1f}/{total:.0f} passes [{elapsed}<{remaining}{postfix}]"

@@ -15,7 +15,7 @@ from linlap.autodiff import dispatch, factors, layerwise
 from linlap.autodiff import forward as forwards
 from linlap.autodiff import jacobian as jacobians
 from linlap.laplace.ggn import factored_rows
-from linlap.laplace.ggn.row_requests import RowRequest
+from linlap.laplace.ggn.dense_rows import RowRequest
 from linlap.network import affine
 from linlap.network.network import Network
 

@@ -32,7 +32,7 @@ def test_too_large_a_batch_is_refused_before_and_after_there_is_data():
 
 def test_too_large_a_result_is_refused(monkeypatch):
     posterior = gp.fit(KERNEL, X, X, noise_std=0.1, progress=False)
-    monkeypatch.setattr("linlap.runtime.memory.available_memory", lambda *_: 2**26)
+    monkeypatch.setattr("linlap.runtime.devices.available_memory", lambda *_: 2**26)
     with pytest.raises(MemoryError, match="fewer points"):
         posterior.predict(torch.zeros(10**5))
     with pytest.raises(MemoryError, match="classes"):

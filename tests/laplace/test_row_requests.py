@@ -2,7 +2,7 @@
 
 import torch
 
-from linlap.laplace.ggn.row_requests import RowRequest, merged
+from linlap.laplace.ggn.dense_rows import RowRequest, merged
 
 
 def request(first, examples, width=3, **others):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import linlap
 from linlap.autodiff.jacobian import Jacobian
 from linlap.data.sources import DatasetSource
-from linlap.laplace.ggn import row_cache
+from linlap.laplace.ggn import dense_rows
 from linlap.laplace.inference.dual_mode import DualMode
 from linlap.laplace.inference.logits import Logits
 from linlap.laplace.model import training_set
@@ -214,8 +214,8 @@ def test_kept_rows_save_gradients_and_keep_the_answer(room, saving, monkeypatch)
     options = {"solver": "dual", "n_samples": 8}
     expected, computed = trained.fit(model, train, **options).predict(x), sum(rows)
     rows.clear()
-    monkeypatch.setattr(row_cache, "_LEAST_FLOPS", 0)
-    monkeypatch.setattr(row_cache, "_MOST_BYTES", room)
+    monkeypatch.setattr(dense_rows, "_LEAST_FLOPS", 0)
+    monkeypatch.setattr(dense_rows, "_MOST_BYTES", room)
     found = trained.fit(model, train, **options).predict(x)
     assert sum(rows) < saving * computed
     assert dense.relative_error(found.deviations, expected.deviations) < 0.01

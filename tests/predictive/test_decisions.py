@@ -4,6 +4,7 @@ import copy
 import csv
 import io
 import math
+from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import cache
 
@@ -15,7 +16,7 @@ from torch.nn import functional as F
 import linlap
 from linlap import Prediction, metrics, plots
 from linlap.calibration import tuning
-from linlap.cli.csv_writer import write_predictions
+from linlap.cli.csv_writer import prediction_tables, write_csv
 from linlap.likelihoods import Bernoulli, Categorical, Gaussian, Poisson
 from linlap.likelihoods.decisions import Guarantees, HeldOut
 
@@ -208,9 +209,11 @@ def test_they_reach_the_file_the_module_and_onnx(name, tmp_path):
 def test_they_reach_the_sheet(name):
     posterior, _, _, x = calibrated(name)
     file, asked = io.StringIO(), Guarantees(**guarantees(name))
-    write_predictions(
-        lambda rows: posterior.predict(x[rows]), range(45), file, False, level=0.8, guarantees=asked
+    tables = prediction_tables(
+        lambda rows: posterior.predict(x[rows]), range(45), False, 0.8, guarantees=asked
     )
+    with redirect_stdout(file):
+        write_csv(None, tables)
     rows, expected = (
         list(csv.DictReader(io.StringIO(file.getvalue()))),
         decisions(posterior.predict(x)),

@@ -15,7 +15,7 @@ from linlap.calibration import tuning
 from linlap.data.fingerprints import Seen, hash_examples
 from linlap.likelihoods import Bernoulli, Categorical, Gaussian
 from linlap.likelihoods.decisions import HeldOut
-from linlap.runtime import memory
+from linlap.runtime import devices
 
 import trained
 
@@ -194,7 +194,7 @@ def test_the_advised_number_accepts_answers_with_half_the_error():
 
 
 def test_calibration_refuses_what_memory_cannot_hold_before_it_predicts_it(monkeypatch):
-    monkeypatch.setattr(memory, "_SMALL_BYTES", 10**4 * 6)
-    monkeypatch.setattr(memory, "available_memory", lambda *_: 100 * 16 * 3 * 4 * 4)
+    monkeypatch.setattr(devices, "_SMALL_BYTES", 10**4 * 6)
+    monkeypatch.setattr(devices, "available_memory", lambda *_: 100 * 16 * 3 * 4 * 4)
     with pytest.raises(MemoryError, match="Pass at most 100 of them"):
         trained.blobs_posterior().calibrate(trained.blobs()[2])

@@ -14,7 +14,7 @@ from torch import Tensor
 from linlap.autodiff import factors
 from linlap.autodiff.factors import Factors
 from linlap.autodiff.jacobian import Jacobian, equal_parts
-from linlap.laplace.ggn.row_requests import RowRequest
+from linlap.laplace.ggn.dense_rows import RowRequest
 from linlap.network.inputs import Inputs
 from linlap.solvers.rows import RowMatrix
 

@@ -1,16 +1,16 @@
 """The linearised network as the solvers' operator: G = L'J times the prior's deviations."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from linlap.autodiff.jacobian import Jacobian
+from linlap.laplace.ggn.dense_rows import RowCache, RowRequest, RowWriter, merged
 from linlap.laplace.ggn.factored_rows import FactoredWriter, Factoring
-from linlap.laplace.ggn.matrix_free import Products
-from linlap.laplace.ggn.row_cache import RowCache, RowWriter
-from linlap.laplace.ggn.row_requests import RowRequest, merged
 from linlap.laplace.model.examples import Examples
 from linlap.laplace.model.training_set import TrainingSet
 from linlap.runtime import seeding
@@ -104,10 +104,7 @@ class GGNOperator(Operator):
             found = [self.centres.new_zeros(0).long()]
             for batch in self.data.own_outputs():
                 weights = batch.curvature.weights.flatten()
-                generator = seeding.generator(self.key[0], "thinning", batch.index)
-                lottery = torch.rand(
-                    len(weights), generator=generator, dtype=torch.float32, device="cpu"
-                )
+                lottery = seeding.uniform(weights.shape, self.key[0], "thinning", batch.index)
                 kept = (weights > lottery.to(weights) * threshold).nonzero()[:, 0]
                 found.append(batch.index * _BATCH_STRIDE + kept)
             self._ids.clear()
@@ -179,12 +176,12 @@ class GGNOperator(Operator):
         # In an update only the new batches have anything to say at first.
         return shuffled if order else sorted(shuffled, key=lambda index: index < self.first_new)
 
-    def batches(self, order: int | None) -> Iterator[Products]:
+    def batches(self, order: int | None) -> Iterator["Products"]:
         batches = self.data.read(range(self.n_batches) if order is None else self.order_of(order))
         jacobian = self.data.jacobian
         return (Products(x, jacobian, self.scale, self.noise, self._targets) for x in batches)
 
-    def _targets(self, rows: Products) -> Tensor:
+    def _targets(self, rows: "Products") -> Tensor:
         if rows.batch.index < self.first_new:
             return rows.matvec(self.centres)
         return self._unit_targets(rows.batch).flatten(1) * rows.noise.sqrt()
@@ -203,6 +200,35 @@ class GGNOperator(Operator):
             values = likelihood.from_classes(logits - (logits @ shares)[..., None])
         values = values.reshape(*values.shape[:2], -1)
         return values[..., :: -(-outputs // _MONITORED_OUTPUTS)].clone()
+
+
+@dataclass(eq=False)
+class Products:
+    """One batch's `Rows` through products with the Jacobian, whose precision may be the lower."""
+
+    batch: Examples
+    jacobian: Jacobian
+    scale: Tensor
+    levels: Tensor  # the noise, by group
+    find_targets: Callable[["Products"], Tensor]
+
+    @cached_property
+    def targets(self) -> Tensor:
+        return self.find_targets(self)
+
+    def __post_init__(self) -> None:
+        rows = self.batch.curvature.weights.numel()
+        self.groups = torch.arange(rows, device=self.levels.device) % len(self.levels)
+        self.noise = self.levels[self.groups]
+
+    def matvec(self, weights: Tensor) -> Tensor:
+        tangents = self.jacobian.jvp(self.batch.inputs, weights.to(self.scale) * self.scale)
+        return self.batch.curvature.transpose(tangents).flatten(1).to(self.levels)
+
+    def add_rmatvec(self, weights: Tensor, values: Tensor) -> None:
+        curvature = self.batch.curvature
+        cotangents = curvature.apply(values.to(self.scale).unflatten(1, curvature.weights.shape))
+        weights.addcmul_(self.jacobian.vjp(self.batch.inputs, cotangents), self.scale)
 
 
 def _request(batch: Examples, ids: Tensor) -> RowRequest:

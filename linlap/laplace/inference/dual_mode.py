@@ -131,9 +131,7 @@ class DualMode(Iteration):
         if not self._visited:
             self.threshold = max(min(target, _THINNING) * float(sizes.mean()), TINY)
         chances = (sizes / self.threshold).clamp(_LEAST_CHANCE, 1)
-        generator = seeding.generator("mode's lottery", self.sweeps)
-        draws = torch.rand(len(sizes), generator=generator, dtype=torch.float32, device="cpu")
-        won = draws < chances
+        won = seeding.uniform(sizes.shape, "mode's lottery", self.sweeps) < chances
         places = [own.nonzero()[:, 0] for own in won.split([len(dual) for dual in self.duals])]
         # One copy to the device for the whole sweep, since each makes the host wait.
         joined = torch.cat(places).to(self.total.device), (1 / chances[won]).to(self.total)
@@ -150,16 +148,12 @@ class DualMode(Iteration):
         else:
             parts = [part for part in batch.split(size) if len(part.counts)]
             duals = duals if len(duals) else torch.cat([duals, *map(self._first_dual, parts)])
-            places, weights = (
-                torch.arange(len(duals), device=duals.device),
-                duals.new_ones(len(duals)),
-            )
+            places = torch.arange(len(duals), device=duals.device)
+            weights = duals.new_ones(len(duals))
+        if not parts:
+            return duals, []
         sizes = [len(part.counts) for part in parts]
-        steps = (
-            zip(parts, places.split(sizes), weights[:, None].split(sizes), strict=True)
-            if parts
-            else ()
-        )
+        steps = zip(parts, places.split(sizes), weights[:, None].split(sizes), strict=True)
         return duals, list(steps)
 
     def _first_dual(self, batch: Logits) -> Tensor:

@@ -19,6 +19,7 @@ from linlap.laplace.model.examples import Examples
 from linlap.likelihoods.targets import along
 from linlap.prediction import Prediction
 from linlap.solvers.budget import ConvergenceWarning, finish
+from linlap.solvers.interface import Solver
 
 _HELD = 2**24  # numbers in the rows of J, or in the samples' outputs, that exist at one time
 _ERRORS = 3  # a leverage within so many of its errors of one cannot be told from one
@@ -38,12 +39,13 @@ def leave_one_out(model: LinearModel, converged: bool) -> tuple[Prediction, list
             "measurements. Fit without some measurements, and score the prediction of those."
         )
     data.source.check_order()
-    exact = _ExactRoots(model) if model.method.kind.FACTORISES else None
+    if exact := model.method.kind.FACTORISES and model.method.make(model.operator):
+        finish(exact.advance(model.method.tolerance))
     count, parts, places, factors, unsure = len(model.samples), [], [], [], 0
     for batch in _pieces(model, len(vectors) + (vectors.shape[1] if exact else 0)):
         products = data.jacobian.jvp(batch.inputs, vectors)
         outputs, deviations = model.outputs(batch, products[-1]), products[:-1]
-        roots = exact(batch) if exact else deviations / math.sqrt(count)
+        roots = _exact_roots(model, exact, batch) if exact else deviations / math.sqrt(count)
         part, is_unsure, factor = _without(model, batch, outputs, deviations, roots, not exact)
         factors.append(factor)
         parts.append(part)
@@ -170,25 +172,16 @@ def _shrinkage(leverages: Tensor, count: int) -> Tensor:
     return low
 
 
-class _ExactRoots:
-    """The root of J H^-1 J' for each example, from the dense solver's covariance."""
-
-    def __init__(self, model: LinearModel) -> None:
-        self._solver = model.method.make(model.operator)
-        finish(self._solver.advance(model.method.tolerance))
-        self._jacobian, self._scale = model.operator.data.own_jacobian, model.operator.scale
-
-    def __call__(self, batch: Examples) -> Tensor:
-        like, scale = batch.outputs, self._scale
-        count, width = len(like), like[0].numel()
-        units = torch.eye(width, dtype=like.dtype, device=like.device).repeat(count, 1)
-        examples = torch.arange(count, device=like.device).repeat_interleave(width)
-        rows = scale.new_empty(count * width, len(scale))
-        self._jacobian.write_rows(
-            batch.inputs, units.view(-1, *like.shape[1:]), scale, rows, examples
-        )
-        # With more outputs than weights, QR keeps the matrix as small as the weights' own.
-        basis, rows = torch.linalg.qr(rows.double().view(count, width, -1))
-        values, axes = torch.linalg.eigh(self._solver.covariance(rows) @ rows.mT)
-        roots = (basis @ (axes * values.clamp(min=0).sqrt()[:, None])).permute(2, 0, 1)
-        return roots.reshape(-1, *like.shape).to(like)
+def _exact_roots(model: LinearModel, solver: Solver, batch: Examples) -> Tensor:
+    """Return the root of J H^-1 J' for each example, from the dense solver's covariance."""
+    like, scale, jacobian = batch.outputs, model.operator.scale, model.operator.data.own_jacobian
+    count, width = len(like), like[0].numel()
+    units = torch.eye(width, dtype=like.dtype, device=like.device).repeat(count, 1)
+    examples = torch.arange(count, device=like.device).repeat_interleave(width)
+    rows = scale.new_empty(count * width, len(scale))
+    jacobian.write_rows(batch.inputs, units.view(-1, *like.shape[1:]), scale, rows, examples)
+    # With more outputs than weights, QR keeps the matrix as small as the weights' own.
+    basis, rows = torch.linalg.qr(rows.double().view(count, width, -1))
+    values, axes = torch.linalg.eigh(solver.covariance(rows) @ rows.mT)
+    roots = (basis @ (axes * values.clamp(min=0).sqrt()[:, None])).permute(2, 0, 1)
+    return roots.reshape(-1, *like.shape).to(like)

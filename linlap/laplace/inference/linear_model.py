@@ -23,7 +23,7 @@ class LinearModel:
     method: Method
     mode: Tensor
     samples: Tensor
-    outcome: Outcome | None  # of the solve for the mode, if the posterior held none
+    outcome: Outcome  # of the solve for the mode, which is empty if the posterior held one
 
     @property
     def move(self) -> Tensor:
@@ -62,11 +62,6 @@ class LinearModel:
             value += change.where(weights > 0, 0).sum() / 2
         return float(value), batch.curvature.apply(gap / noise)[0]
 
-    def excess(self, batch: Examples, outputs: Tensor, value: float) -> float:
-        """Return by how much this `value` of `log_likelihood` is above the true one."""
-        is_exact = batch.likelihood.classifies or batch.likelihood.has_noise
-        return 0.0 if is_exact else value - float(_weighted(batch, outputs))
-
 
 def log_evidence(model: LinearModel, budget: Budget) -> tuple[Score, Determinant]:
     """Return log p(y | h) - |m|^2 / 2 - log det(H) / 2, with the mode m in the prior's units.
@@ -81,7 +76,8 @@ def log_evidence(model: LinearModel, budget: Budget) -> tuple[Score, Determinant
         outputs = model.outputs(batch, data.jacobian.jvp(batch.inputs, move)[0])
         value, slope = model.log_likelihood(batch, outputs)
         height += value
-        excess += model.excess(batch, outputs, value)
+        if not (batch.likelihood.classifies or batch.likelihood.has_noise):
+            excess += value - float(_weighted(batch, outputs))
         gradient += data.jacobian.vjp(batch.inputs, slope[None])[0] * operator.scale
     classifies = data.likelihood.classifies
     samples = model.samples[: operator.n_samples] / operator.scale if classifies else None

@@ -1,7 +1,7 @@
 """MacKay's updates of the prior precision and the noise."""
 
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -161,10 +161,10 @@ class MacKay:
         ]
 
     def record(self) -> Record:
-        hyper, history = self.hyper, [asdict(entry) for entry in self.history]
+        hyper = self.hyper
         secants = [{"gain": secant.gain, "last": secant.last} for secant in self._secants]
         values = [hyper.precision, hyper.noise, hyper.logit_variance]
-        return {"hyper": values, "tuner": {"secants": secants, "history": history}}
+        return {"hyper": values, "tuner": {"secants": secants, "history": self.history}}
 
     def restore(self, record: Record) -> None:
         self.hyper.precision, self.hyper.noise, self.hyper.logit_variance = record["hyper"]

@@ -11,8 +11,8 @@ from linlap.autodiff import gradcheck
 from linlap.data.language import count_virtual_tokens, labels_need_shift
 from linlap.data.sources import Source
 from linlap.laplace.ggn import factored_rows
+from linlap.laplace.ggn.dense_rows import RowCache
 from linlap.laplace.ggn.operator import GGNOperator
-from linlap.laplace.ggn.row_cache import RowCache
 from linlap.laplace.inference.conjugate_mode import ConjugateMode
 from linlap.laplace.inference.dual_mode import DualMode
 from linlap.laplace.inference.job import Job
@@ -26,7 +26,7 @@ from linlap.laplace.model.training_set import DataStatistics, TrainingSet
 from linlap.likelihoods import Gaussian
 from linlap.likelihoods.targets import numbered
 from linlap.likelihoods.tokens import for_sequences
-from linlap.network.channels import channel_axis
+from linlap.network.features import channel_axis
 from linlap.runtime import seeding
 from linlap.solvers.registry import Method
 from linlap.solvers.solve import Problem, Solution, Tuner

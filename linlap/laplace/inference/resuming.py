@@ -34,7 +34,7 @@ def solve_and_keep(setup: Setup, tuner: MacKay, file: StateFile) -> Solution:
         "solves mode": data.solves_mode,
         "noise layout": layout,
         "class weight divisor": setup.class_weight_divisor,
-        "survey": vars(data.totals),
+        "survey": data.totals,
         "diagonal": tuner.hyper.diagonal,
         "block rows": setup.method.size.block_rows,
     }

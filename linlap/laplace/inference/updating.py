@@ -21,7 +21,7 @@ from linlap.laplace.model.distributed import open_shared
 from linlap.laplace.model.prior import Prior, output_variance
 from linlap.likelihoods.targets import read_weights
 from linlap.solvers.determinant import probe_count
-from linlap.solvers.solve import Solution, solve
+from linlap.solvers.solve import Outcome, Solution, solve
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Continuation:
                 "Leave-one-out and the evidence need the exact curvature of every output, which a "
                 "language model has too many of. Score held-out text with linlap.evaluate."
             )
-        mode, outcome, count = self.mode, None, probe_count(*self.samples.shape)
+        mode, outcome, count = self.mode, Outcome(None, 0, 0, 0), probe_count(*self.samples.shape)
         settled: dict[str, Any] = {} if mode is None else {"origin": (self.learnt, [])}
         setup, prior = self._prepare(
             self._seen(data), settled, n_samples=count, mixed_precision=False

@@ -35,17 +35,13 @@ def check_no_augmentation(source: Source) -> None:
     first, *later = (tensors(source.peek()) for _ in range(_READINGS))
     for again in later:
         for one, other in zip(first, again, strict=True):
-            if one.shape != other.shape or not _same(one, other):
+            if one.shape != other.shape or not numbers(one).allclose(numbers(other), 0, 0, True):
                 torch.set_rng_state(random_state)
                 raise ValueError(
                     "Reading the same training example twice gave two different results. The "
                     "dataset probably applies random augmentation: pass one with the evaluation "
                     "transform."
                 )
-
-
-def _same(one: Tensor, other: Tensor) -> bool:
-    return torch.allclose(numbers(one), numbers(other), 0, 0, equal_nan=True)
 
 
 def as_the_model_takes(network: Network, inputs: Inputs) -> Inputs:
@@ -187,7 +183,7 @@ class AccuracyCheck:
         self._done = False
 
     def add(self, outputs: Tensor, targets: Tensor) -> None:
-        if self._likelihood.classifies and not self._done:
+        if not self._done:
             predicted = self._likelihood.to_classes(outputs).argmax(-1)
             pair = torch.stack([predicted, self._likelihood.labels(targets)])
             self._pairs.append(pair[:, self._likelihood.observed(targets)])

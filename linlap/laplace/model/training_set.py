@@ -19,7 +19,7 @@ from linlap.laplace.model.examples import Examples
 from linlap.likelihoods import Likelihood
 from linlap.likelihoods.targets import numbered
 from linlap.network.inputs import Inputs, map_tensors, tensors
-from linlap.runtime.memory import available_memory
+from linlap.runtime.devices import available_memory
 from linlap.runtime.processes import ALONE, ProcessGroup
 
 _CACHED_OUTPUTS = 2**26  # numbers; past this, outputs are computed again when they are needed

@@ -10,12 +10,12 @@ from linlap.calibration import softening
 from linlap.calibration.softening import Baseline
 from linlap.laplace.model.examples import Examples
 from linlap.laplace.model.training_set import TrainingSet
-from linlap.laplace.predictive import midpoints, tails
+from linlap.laplace.predictive import midpoints
 from linlap.likelihoods import Likelihood
 from linlap.network.autograd import failure_reason
 from linlap.network.inputs import Inputs
 from linlap.prediction import Prediction
-from linlap.rule import Rule, logit_variance
+from linlap.rule import MOST_DOF, Rule, logit_variance
 from linlap.runtime import seeding
 
 # What `_guarded` looks at. On ResNet-20 that costs as much as 15,000 images do in a forward pass.
@@ -30,6 +30,9 @@ _FEW_LABELS = 10  # of the rarest class, at which that say is halved
 # The mean of a log-normal rate or variance grows exponentially with the variance of its logarithm,
 # far past anything that the data allows. At this one it is 1.65 times the network's.
 _CEILING = 1.0
+_FEWEST_DOF = 4.0  # at which the kurtosis becomes infinite
+_TAILS_BY_LEVERAGE = 0.5  # what a mean leverage of one adds to one over the degrees of freedom
+_RESIDUALS = 2**14  # that show the kurtosis
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +92,7 @@ def choose(
         say = consults * _SAY * data.totals.rarest_class / (data.totals.rarest_class + _FEW_LABELS)
         rule = Rule(say, reach=reach).widened(width)
     elif likelihood.has_noise and not data.likelihood.has_operator:
-        dof, factor = tails.dof_and_factor(data, gamma)
+        dof, factor = _dof_and_factor(data, gamma)
         rule = Rule(width=factor**0.5, disagreement=factor * consults, dof=dof)
         return FittedRule(rule, mode, data.learnt, consults, temperature=factor)
     else:
@@ -174,3 +177,33 @@ def _some_batches(data: TrainingSet, n_vectors: int, seed: int) -> Iterator[Exam
             yield from whole.take(counted).split(max(1, _AT_ONCE // each))
         if (wanted := wanted - len(counted)) <= 0:
             return
+
+
+def _dof_and_factor(data: TrainingSet, gamma: float) -> tuple[float, float]:
+    """Return a regression's degrees of freedom, and its variance's factor, from 1 to 2.
+
+    The features were learnt from the very data that the posterior counts as evidence. That hides
+    the more of the errors, the larger the share of the targets that the weights can absorb. The
+    forms and the constants here did best on 54 small networks.
+    """
+    parameters = data.jacobian.network.module.named_parameters()
+    others = sum(x.numel() for name, x in parameters if name not in data.last)
+    if others <= data.jacobian.output_shape.numel():  # only biases, so Laplace's posterior is exact
+        return MOST_DOF, 1.0
+    leverage, excess = min(1.0, gamma / float(data.totals.rows.sum())), _excess_kurtosis(data)
+    # A t with that excess has 4 + 6 / excess degrees of freedom.
+    tails = excess / (4 * excess + 6) + _TAILS_BY_LEVERAGE * leverage
+    dof = 1 / min(max(tails, 1 / MOST_DOF), 1 / _FEWEST_DOF)
+    return dof, 1 + _FEWEST_DOF / dof * leverage**0.5
+
+
+def _excess_kurtosis(data: TrainingSet) -> float:
+    """Return that of the network's errors on its training data, each output in its own unit."""
+    variances, squares = data.totals.squared_residual / data.totals.rows, []
+    for batch in data.read(seeding.permutation(data.n_batches, "tails")):
+        values = batch.residual()[0].double().square() / batch.by_direction(variances)
+        squares.append(values[(batch.curvature.weights > 0) & values.isfinite()])
+        if sum(map(len, squares)) >= _RESIDUALS:
+            break
+    found = torch.cat(squares)
+    return max(0.0, float((found.square().mean() / found.mean().square()).nan_to_num()) - 3)

@@ -17,7 +17,7 @@ from linlap.laplace.predictive.lazy import one_token_each
 from linlap.network.inputs import Inputs, count, is_graph
 from linlap.prediction import Prediction
 from linlap.runtime.arguments import check_choice
-from linlap.runtime.memory import check_room
+from linlap.runtime.devices import check_room
 
 _DOUBT = 1e-4  # the chance that held-out data with natural duplicates is refused, at most
 # Shares of the held-out examples that may be training examples. Public data sets have up to the

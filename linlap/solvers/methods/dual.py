@@ -132,7 +132,8 @@ class DualSolver(Solver):
             block.add_rmatvec(pushed, step)
             peers.total(pushed)
             move = pushed if self._deflation is None else self._deflation.solve(pushed)
-            length = self._length(block, gram, gap, step, _dots(pushed, move))
+            joint = torch.stack([a @ b for a, b in zip(pushed, move, strict=True)])  # with no copy
+            length = self._length(block, gram, gap, step, joint)
             step *= length
             self.iterate.addcmul_(length, move)
         sums = torch.zeros_like(self._sums)
@@ -260,8 +261,3 @@ class DualSolver(Solver):
         if record["deflation"]:
             factor, self._anchor = (part.to(self.dual) for part in record["deflation"])
             self._deflation = Deflation(factor)
-
-
-def _dots(left: Tensor, right: Tensor) -> Tensor:
-    """Return the rows' inner products, with no copy of either."""
-    return torch.stack([a @ b for a, b in zip(left, right, strict=True)])

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from linlap.solvers.interface import Cost, Record, Size, Solver, Step, Steps
-from linlap.solvers.methods import nystrom
-from linlap.solvers.methods.cg import dot, quotient
+from linlap.solvers.methods.cg import capacity, dot, quotient
 from linlap.solvers.operator import Operator
 from linlap.solvers.preconditioning import cholesky
 
@@ -32,9 +31,7 @@ def gradient(operator: Operator, weights: Tensor) -> Generator[float, None, tupl
 
 def suits(size: Size) -> bool:
     """Return whether the weights are the smaller side, and more than the rows' sketch spans."""
-    return size.explicit and nystrom.capacity(size.rows) < size.weights < min(
-        size.rows, _MOST_WEIGHTS
-    )
+    return size.explicit and capacity(size.rows) < size.weights < min(size.rows, _MOST_WEIGHTS)
 
 
 class PrimalCG(Solver):

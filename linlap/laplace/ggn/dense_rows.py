@@ -1,12 +1,19 @@
-"""Whole rows of G. A small job keeps them between sweeps: a copy costs less than a gradient."""
+"""Rows of G that are written out: the requests for them, and their cache between sweeps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from linlap.autodiff.jacobian import Jacobian
-from linlap.laplace.ggn.row_requests import RowRequest
+from linlap.network.inputs import (
+    Inputs,
+    form_of,
+    is_separable,
+    joined,
+    take,
+)
 from linlap.solvers.rows import RowMatrix
 
 _MOST_BYTES = 2**31  # enough for a first try on a few hundred images of a small ResNet
@@ -14,8 +21,57 @@ _LEAST_FLOPS = 1e6  # in a forward pass. Below this a row costs about what its c
 _LEAST_SHARE = 0.5  # of the rows must fit, or the memory buys too little
 
 
+@dataclass(frozen=True)
+class RowRequest:
+    """Row i is cotangents[i]' J(inputs[examples[i]]), for sorted `examples`."""
+
+    ids: Tensor
+    inputs: Inputs
+    cotangents: Tensor
+    examples: Tensor
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def merged(requests: Iterable[RowRequest], most: Callable[[Inputs], int]) -> Iterator[RowRequest]:
+    """Yield the same rows in the same order, with neighbours joined up to `most` rows.
+
+    Thinning leaves a few rows of each batch, and a call for them costs a GPU as much as a full one.
+    """
+    waiting: list[RowRequest] = []
+    form = None
+    for request in requests:
+        limit, last, form = most(request.inputs), form, form_of(request.inputs)
+        if waiting and (form != last or sum(map(len, waiting)) + len(request) > limit):
+            yield _joined(waiting)
+            waiting = []
+        if not is_separable(request.inputs) or len(request) >= limit:
+            yield request
+        else:
+            waiting.append(_without_its_batch(request))
+    if waiting:
+        yield _joined(waiting)
+
+
+def _without_its_batch(request: RowRequest) -> RowRequest:
+    """Keep an input for each row. Counting the distinct ones would make a GPU's host wait."""
+    firsts = torch.searchsorted(request.examples, request.examples)
+    inputs = take(request.inputs, request.examples)
+    return RowRequest(request.ids, inputs, request.cotangents, firsts)
+
+
+def _joined(parts: list[RowRequest]) -> RowRequest:
+    examples, start = [], 0
+    for part in parts:
+        examples.append(part.examples + start)
+        start += len(part)
+    ids, inputs, cotangents = joined([(x.ids, x.inputs, x.cotangents) for x in parts])
+    return RowRequest(ids, inputs, cotangents, torch.cat(examples))
+
+
 class RowCache:
-    """Holds rows by id, at the prior's scale of the first that it was given."""
+    """A small job's rows by id, at the first prior's scale. A copy is cheaper than a gradient."""
 
     def __init__(self, spare_bytes: float = 0.0, flops: float = 0.0, rounds: bool = False) -> None:
         """With `rounds`, rows may be kept in bfloat16, which moves each by about 0.2%."""
