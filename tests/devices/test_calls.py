@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import linlap
 from linlap.kernels import NNGP, Matern32
-from linlap.network import affine, network
+from linlap.network import affine
+from linlap.runtime import devices
 from linlap.solvers.rows import RowMatrix
 
 import dense
@@ -28,7 +29,7 @@ if SETTING:
     # Made before any default device is, as a user's data is.
     trained.blobs(), linlap.models.digits_data()
 if SETTING == "no float64":  # as Apple's MPS
-    network._WITHOUT_FLOAT64 = ("sim",)
+    devices._WITHOUT_FLOAT64 = ("sim",)
     torch.Tensor.is_cuda = property(lambda x: False)
 
     def refusing(host, into=None, move=simdevice._to_device):

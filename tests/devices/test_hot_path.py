@@ -40,7 +40,7 @@ def test_no_step_inside_a_sweep_waits(operator, part):
     solver = DualSolver(operator, 0.2) if part == "samples" else DualMode(operator, None)
     if part == "lottery":
         finish(solver.advance(0.2))
-        assert solver._threshold is None
+        assert solver.subsamples
     steps = solver.advance(0.2)
     next(steps)
     with simdevice.counting() as count:

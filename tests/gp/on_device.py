@@ -8,7 +8,7 @@ import torch
 from linlap import gp
 from linlap.gp import hyperparameters, thompson
 from linlap.kernels import NNGP, NTK, Constant, EmpiricalNTK, Linear, Matern32
-from linlap.network import network
+from linlap.runtime import devices
 
 sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / "devices")]
 
@@ -38,7 +38,7 @@ host_x, host_y = x, y
 if SETTING == "default":
     torch.set_default_device(DEVICE)
 if SETTING == "without float64":
-    network._WITHOUT_FLOAT64 = ("sim",)
+    devices._WITHOUT_FLOAT64 = ("sim",)
     move = simdevice._to_device
 
     def refusing(host, into=None):
