@@ -4,15 +4,20 @@ from linlap import calibration, gp, imaging, joint, kernels, likelihoods, metric
 from linlap.files.checkpoints import load_checkpoint
 from linlap.laplace.evaluation import evaluate
 from linlap.laplace.fitting import fit
-from linlap.laplace.planning.estimation import estimate
+from linlap.laplace.inference.record import Round
+from linlap.laplace.planning.estimation import Estimate, estimate
 from linlap.laplace.posterior import Posterior, load
+from linlap.laplace.predictive.module import PosteriorModule
 from linlap.prediction import Prediction
 from linlap.solvers.budget import ConvergenceWarning
 
 __all__ = [
     "ConvergenceWarning",
+    "Estimate",
     "Posterior",
+    "PosteriorModule",
     "Prediction",
+    "Round",
     "calibration",
     "estimate",
     "evaluate",

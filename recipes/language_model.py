@@ -17,7 +17,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import linlap
 
 import texts
-from benchmarks.timing import peak_gib
 
 parser = argparse.ArgumentParser(description=__doc__)
 texts.add_folder_option(parser)
@@ -60,8 +59,7 @@ forward = time.process_time() - start
 start = time.process_time()
 posterior = linlap.fit(model, loader, "classification", n_samples=args.samples)
 passes = (time.process_time() - start) / forward
-peak = peak_gib()
-print(f"{posterior}\nfit: {passes:.0f} forward passes, peak memory {peak:.1f} GiB", flush=True)
+print(f"{posterior}\nfit: {passes:.0f} forward passes", flush=True)
 
 signals: dict[str, list[float]] = {"plain entropy": [], "entropy": [], "mutual information": []}
 for name, part in (("held out", held_out), ("poems", poems)):

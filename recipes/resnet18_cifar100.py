@@ -18,7 +18,6 @@ from torch import nn
 import linlap
 from linlap import models
 
-from benchmarks.timing import peak_gib
 from train_cifar import add_training_options, train
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -58,4 +57,3 @@ print(f"so far: {time.process_time() / 60:.0f} minutes of CPU time", flush=True)
 
 test = models.cifar_data(args.data, "test", args.limit)
 print(linlap.evaluate(posterior, test, views=linlap.shifts.mirrored_views))
-print(f"peak memory: {peak_gib():.1f} GiB")

@@ -138,14 +138,14 @@ def test_a_posterior_of_version_4_flags_what_it_did_and_gains_the_distance_when_
     assert before.features is None and after.features.shape == (5, 24)
 
 
-@pytest.mark.parametrize("version", [2, 3, 4, 5])
+@pytest.mark.parametrize("version", [2, 3, 4, 5, 6])
 def test_fit_state_within_a_pass(model, tmp_path, version):
     state = shutil.copy(FILES / f"fit-state-{version}.safetensors", tmp_path)
     train = tuple(part[:100] for part in models.digits_data()[1])
     options = {"weights": "last_layer", "n_samples": 4, "solver": "dual"}
     resumed = trained.fit(model, train, state=state, **options)
     finished = linlap.load(FILES / f"posterior-{min(version + 1, 5)}.safetensors", model)
-    saved = storage.read(FILES / f"fit-state-{version}.safetensors", "fit state", 5)[1]["state"]
+    saved = storage.read(FILES / f"fit-state-{version}.safetensors", "fit state", 6)[1]["state"]
     first = saved["tuner" if version > 2 else "tuning"]["history"][0]
     assert vars(resumed.history[0]) == first
     if version < 5:  # which has no posterior from the same fit

@@ -1,4 +1,4 @@
-"""Every public name, argument and flag of the first release is still there, in its place."""
+"""Every public name, argument and flag that has been released is still there, in its place."""
 
 import inspect
 import pkgutil

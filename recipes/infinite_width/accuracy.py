@@ -3,9 +3,7 @@
 python recipes/infinite_width/accuracy.py --data data --largest 50000
 """
 
-import sys
 import time
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
@@ -13,9 +11,6 @@ from linlap import gp
 from linlap.kernels import NNGP
 
 import images
-
-sys.path.append(str(Path(__file__).parents[1]))
-from benchmarks.timing import peak_gib
 
 CASES = [  # data, training images, kernel, published accuracy
     ("mnist", 1000, NNGP(20, "relu", 1.45, 0.28), 0.9279),
@@ -43,12 +38,7 @@ for name, size, kernel, published in (case for case in CASES if case[1] <= args.
     seconds = time.process_time() - start
     found = images.accuracy(posterior.mean(x_test), labels_test)
     title = f"{name} {size:,}, {kernel.activation}"
-    peak = peak_gib()
-    print(
-        f"{title}: {found:.4f} (published {published}); {posterior.solver}, {seconds:.0f} s, "
-        f"peak so far {peak:.1f} GiB",
-        flush=True,
-    )
+    print(f"{title}: {found:.4f} (published {published}); {posterior.solver}, {seconds:.0f} s")
     error = (found * (1 - found) / len(x_test)) ** 0.5
     axes.errorbar(100 * (found - published), title, xerr=100 * error, fmt="o", color="C0")
     del posterior

@@ -85,3 +85,24 @@ def test_products_equal_autograds(build, shape):
         for group, product in zip((vectors, biases), products, strict=True):
             expected = sum((v * gradient[name]).flatten(1).sum(1) for name, v in group.items())
             torch.testing.assert_close((product * cotangent).flatten(1).sum(1), expected)
+
+
+class ForwardMode(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8, 3))
+
+    def forward(self, x):
+        def outputs(weights):
+            return torch.func.functional_call(self.model, weights, x)
+
+        weights = dict(self.model.named_parameters())
+        return torch.func.jvp(outputs, (weights,), (weights,))[1]
+
+
+def test_torch_still_cannot_export_its_own_forward_mode():
+    """Once this fails, torch may be able to take the place of export/jvp_rules.py."""
+    module, x = ForwardMode(), torch.randn(5, 1, 4, 4)
+    assert module(x).shape == (5, 3)
+    with pytest.raises(RuntimeError, match=r"Constraints violated|symbolic sizes"):
+        torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
