@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from tqdm.auto import tqdm
 
-from linlap.network.inputs import Inputs, take
+from linlap.network.pytree import Inputs, take
 from linlap.prediction import CHUNK, Prediction
 from linlap.runtime import seeding
 from linlap.runtime.arguments import check_whole

@@ -25,7 +25,6 @@ from linlap import models
 from linlap.autodiff import forward, jacobian, layerwise, products
 from linlap.autodiff.dispatch import Dispatch
 from linlap.autodiff.jacobian import Jacobian
-from linlap.export import tracing
 from linlap.network import affine
 from linlap.network.network import Network
 
@@ -82,10 +81,6 @@ def job(name: str, product: str) -> Callable[[], object]:
         return partial(own.vjp, features, cotangents)
     if product.startswith("step"):
         return lambda: own.jvp_and_vjp(x, vectors[0], outputs)[1](cotangents[0])
-    if product.startswith("module"):
-        group = network.unflatten(vectors[:1])
-        trace = tracing.Traced(model, lambda model, x: model(*x), [torch.randn(shape)], [group])
-        return partial(trace, [x], x)
     if product.startswith("predict"):
         return partial(own.predict, x, vectors)
     return partial(own.jvp, features, vectors)
@@ -155,12 +150,6 @@ SHORTCUTS = [
     ),
     Shortcut("Folded BatchNorm", "J v", RESNETS, no_folding),
     Shortcut("Folded BatchNorm", "rows", RESNETS, no_folding),
-    Shortcut(
-        "Folded BatchNorm",
-        "module, 1 input",
-        RESNETS[:1],
-        put(tracing, "_fold_batch_norms", lambda *args: None),
-    ),
     Shortcut("Channels last", "J v", RESNETS, no_layout),
     Shortcut("Channels last", "rows", RESNETS, no_layout),
     Shortcut("A wide kernel as a matrix", "J v", RESNETS[1:], narrow),

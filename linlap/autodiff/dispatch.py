@@ -17,7 +17,7 @@ from linlap.autodiff.layerwise import Layerwise
 from linlap.autodiff.products import Linearisation
 from linlap.network import torch_private
 from linlap.network.autograd import close, custom_functions, leaves, operations
-from linlap.network.inputs import Inputs, count, take
+from linlap.network.pytree import Inputs, count, take
 from linlap.runtime import seeding
 
 # Loose, because a different batch size can round a ReLU's input across zero. bfloat16's own error

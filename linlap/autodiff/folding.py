@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from linlap.network.autograd import leaves, readers
+from linlap.network.copying import copy_module
 from linlap.network.network import Network
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -47,6 +48,14 @@ class Folding:
             elif name in self.gains:
                 folded[name] = value * self.gains[name]
         return folded
+
+    def copy_of(self, network: Network) -> nn.Module:
+        """Return its module with the folded parameters. It is to run under `wrappers`."""
+        module, folded = copy_module(network.module), self(network.weights)
+        for name in self.gains:
+            path, _, key = name.rpartition(".")
+            module.get_submodule(path).register_parameter(key, nn.Parameter(folded[name], False))
+        return module
 
 
 def _skip(forward: Any, activations: Tensor) -> Tensor:

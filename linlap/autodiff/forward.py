@@ -11,9 +11,9 @@ from linlap.autodiff.dispatch_log import FORWARD, DispatchLog
 from linlap.autodiff.folding import Folding, find_pairs
 from linlap.autodiff.trunk import Features, Trunk
 from linlap.network.autograd import close, leaves
-from linlap.network.inputs import Inputs, Joined, count, map_tensors, needs_gradient, take, tensors
 from linlap.network.modes import Counting, Layers
 from linlap.network.network import Network
+from linlap.network.pytree import Inputs, Joined, count, map_tensors, needs_gradient, take, tensors
 from linlap.network.replicas import Wrappers
 
 # A trunk is kept if it has this share of the arithmetic, and this much for each example. Less
@@ -66,7 +66,7 @@ class Forward:
         with Counting() as counter:
             self(self.example, self.network.weights)
         self._may_branch = counter.may_branch
-        return counter.flops / _held(self.example)
+        return counter.flops / (self.example.size if self.is_joined else count(self.example))
 
     def __call__(
         self,
@@ -140,11 +140,6 @@ class Forward:
             return math.ceil(measure(example.size) / example.size)
         # The difference leaves out what does not grow with the batch, such as the weights.
         return max(measure(3) - measure(2), 1)
-
-
-def _held(inputs: Inputs) -> int:
-    """Return the number of examples that a forward pass computes."""
-    return inputs.size if isinstance(inputs, Joined) else count(inputs)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

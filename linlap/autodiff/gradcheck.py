@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from linlap.autodiff.jacobian import Jacobian
 from linlap.network import copying, torch_private
 from linlap.network.autograd import ROUNDING, close, gradients, leaves, reached
-from linlap.network.inputs import Inputs, Joined, take
 from linlap.network.modes import Rewriting
 from linlap.network.network import Network, numbers
+from linlap.network.pytree import Inputs, Joined, take
 from linlap.runtime import seeding
 
 _AGREEMENT = 1e-3  # the two do the same arithmetic, though a GPU may add in another order
@@ -115,9 +115,10 @@ def _lent(model: nn.Module, network: Network) -> Iterator[tuple[nn.Module, dict[
             if own.is_inference() or (own.device, own.dtype) != (value.device, value.dtype):
                 own = fresh.setdefault(id(own), nn.Parameter(value, False))
                 layer.register_parameter(key, own)
-            _borrow(
-                undo, own, value, name in network.weights or id(own) in map(id, selected.values())
-            )
+            for field in ("requires_grad", "data"):
+                undo.callback(setattr, own, field, getattr(own, field))
+            own.data = value.detach()
+            own.requires_grad = name in network.weights or id(own) in map(id, selected.values())
             selected |= {name: own} if name in network.weights else {}
         yield bare, {name: selected[name] for name in network.weights}
 
@@ -138,13 +139,6 @@ def _keep(undo: ExitStack, holder: dict | list, depth: int = 1) -> None:
     for value in holder.values() if depth and isinstance(holder, dict) else ():
         if type(value) in (dict, OrderedDict, defaultdict, list):
             _keep(undo, value, depth - 1)
-
-
-def _borrow(undo: ExitStack, own: nn.Parameter, value: Tensor, selected: bool) -> None:
-    for name in ("requires_grad", "data"):
-        undo.callback(setattr, own, name, getattr(own, name))
-    own.data = value.detach()
-    own.requires_grad = selected
 
 
 def warn_of_false_derivatives(jacobian: Jacobian, inputs: Inputs) -> None:

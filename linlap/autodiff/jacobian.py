@@ -18,8 +18,8 @@ from linlap.autodiff.layers import DIFFERENCE_STEP, Layers
 from linlap.autodiff.products import Linearisation, in_groups
 from linlap.autodiff.trunk import Features
 from linlap.network.affine import WIDE_WEIGHT
-from linlap.network.inputs import Inputs, Joined, count, map_tensors, needs_gradient, take
 from linlap.network.network import Network
+from linlap.network.pytree import Inputs, Joined, count, map_tensors, needs_gradient, take
 from linlap.network.replicas import Wrappers
 from linlap.runtime.precision import TINY
 
@@ -268,12 +268,12 @@ class Jacobian:
         return Layers(dtype) if own or dtype != self.network.dtype else None
 
     @_with_fallbacks(VJP)
-    def vjp(self, inputs: Inputs, cotangents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def vjp(self, inputs: Inputs, cotangents: Tensor) -> Tensor:
         """Return J'u: (k, *outputs.shape) -> (k, weights)."""
         total = count(inputs)
         self.forward.log.note(VJP, "a backward pass")
         if len(cotangents) == 1 or self._loops(total) or not self.dispatch.vectorises_vjp:
-            return in_groups(self._linearised(inputs, self._lower(dtype)).vjp, cotangents, 1)
+            return in_groups(self._linearised(inputs, self._lower(None)).vjp, cotangents, 1)
         width = max(1, 2 * self._pairs(inputs) // total)
         return in_groups(Linearisation(self.forward, inputs).vjp, cotangents, width)
 

@@ -15,7 +15,7 @@ from linlap.autodiff.forward import Forward
 from linlap.autodiff.layers import Layers, Repeats, pick
 from linlap.network.affine import Call, Linear
 from linlap.network.autograd import ROUNDING, describe, leaves, operations
-from linlap.network.inputs import Inputs, take
+from linlap.network.pytree import Inputs, take
 
 # Numbers in the rows of one layer that are formed at a time. On a CPU they are to stay in the
 # cache until they are used.

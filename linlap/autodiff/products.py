@@ -11,17 +11,9 @@ from torch.func import vmap
 
 from linlap.autodiff.forward import Forward
 from linlap.autodiff.layers import Layers
-from linlap.network import autograd
+from linlap.network import autograd, pytree
 from linlap.network.autograd import flat_gradient, gradients, leaves
-from linlap.network.inputs import (
-    Inputs,
-    count,
-    map_tensors,
-    needs_gradient,
-    take,
-    tensors,
-    with_tensors,
-)
+from linlap.network.pytree import Inputs
 
 # vmap says this of each operation that it loops over. Hiding it call by call is not thread-safe.
 warnings.filterwarnings("ignore", "There is a performance drop", module=r"linlap|torch\.autograd")
@@ -67,7 +59,7 @@ class Linearisation:
         return cotangent, {name: x for name, x in found if x is not None and x.requires_grad}
 
     def jvp(self, vectors: Tensor, width: int) -> Tensor:
-        (cotangent, parts), keep = self._transposed, needs_gradient(self._inputs)
+        (cotangent, parts), keep = self._transposed, pytree.needs_gradient(self._inputs)
 
         def product(vector: Tensor) -> Tensor:
             change = self._forward.network.unflatten(vector)
@@ -97,31 +89,33 @@ class ByOutputs(Linearisation):
     """A backward pass for each output: the last resort, for a backward with no derivative."""
 
     def jvp(self, vectors: Tensor, width: int) -> Tensor:
-        if needs_gradient(self._inputs):
+        if pytree.needs_gradient(self._inputs):
             raise RuntimeError(
                 "Gradients in the inputs need second derivatives, and a custom autograd function "
                 "in this model has none. Detach the inputs, or make its backward differentiable."
             )
         products = []
-        for index in range(count(self._inputs)):
-            outputs = self._forward(take(self._inputs, slice(index, index + 1)), self._weights)
+        for index in range(pytree.count(self._inputs)):
+            outputs = self._forward(
+                pytree.take(self._inputs, slice(index, index + 1)), self._weights
+            )
             products += [vectors @ flat_gradient(y, self._weights, None) for y in outputs.flatten()]
         return torch.stack(products, dim=1).view(len(vectors), *self.outputs.shape)
 
 
 def rows_by_vmap(forward: Forward, inputs: Inputs, cotangents: Tensor) -> dict[str, Tensor]:
     def row(parts: list[Tensor], cotangent: Tensor) -> dict[str, Tensor]:
-        example = with_tensors(inputs, (part[None] for part in parts))
+        example = pytree.with_tensors(inputs, (part[None] for part in parts))
         vjp = torch.func.vjp(lambda w: forward(example, w)[0], forward.network.weights)[1]
         return vjp(cotangent)[0]
 
     # Per-example gradients of a convolution are slower in the channels-last layout.
-    return vmap(row)(tensors(map_tensors(Tensor.contiguous, inputs)), cotangents)
+    return vmap(row)(pytree.tensors(pytree.map_tensors(Tensor.contiguous, inputs)), cotangents)
 
 
 def rows_by_loop(forward: Forward, inputs: Inputs, cotangents: Tensor) -> dict[str, Tensor]:
     rows = [
-        Linearisation(forward, take(inputs, slice(index, index + 1))).vjp(cotangent)
+        Linearisation(forward, pytree.take(inputs, slice(index, index + 1))).vjp(cotangent)
         for index, cotangent in enumerate(cotangents)
     ]
     return forward.network.unflatten(torch.stack(rows))

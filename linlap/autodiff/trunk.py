@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from linlap.network.autograd import close, failure_reason, leaves, reached
-from linlap.network.inputs import Inputs, count, map_tensors, take, tensors
 from linlap.network.network import Network
+from linlap.network.pytree import Inputs, count, map_tensors, take, tensors
 from linlap.network.replicas import Wrappers, nested
 
 

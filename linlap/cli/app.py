@@ -10,20 +10,12 @@ from typing import Annotated, Any
 import typer
 
 import linlap
-from linlap.cli import datasets, gp, options
+from linlap.cli import datasets, gp, options, summary
 from linlap.cli.export import export
 from linlap.cli.networks import load_network, load_posterior
 from linlap.cli.options import check_output, leads, option, save_fit
 from linlap.cli.preprocessing import parse_numbers
 from linlap.cli.sheets import audit, predict
-from linlap.cli.summary import (
-    check_classes,
-    check_compression,
-    describe,
-    read_likelihood,
-    tuning_table,
-    with_caveat,
-)
 from linlap.files import storage
 from linlap.runtime.arguments import check_choice
 
@@ -93,7 +85,7 @@ def fit(
     check_output(out, checkpoint, data, state, classes)
     if per_layer and prior_precision is not None:
         raise ValueError("--per-layer tunes the precision that --prior-precision fixes. Give one.")
-    loss = read_likelihood(likelihood, class_weight, missing)
+    loss = summary.read_likelihood(likelihood, class_weight, missing)
     network, preparation = load_network(model, checkpoint, device)
     preparation = preparation.updated(
         mean=parse_numbers(mean, "--mean"),
@@ -108,9 +100,9 @@ def fit(
             f"--mean, --std and --size apply to uint8 images, and {data} holds other arrays, which "
             "go to the model as they are. Leave those options out."
         )
-    check_classes(network, examples, likelihood)
+    summary.check_classes(network, examples, likelihood)
     if directions is not None:
-        check_compression(network, examples, likelihood, directions, samples)
+        summary.check_compression(network, examples, likelihood, directions, samples)
     if leads() and not quiet:
         print(
             f"Inputs: {examples.preparation or 'arrays as they are'}",
@@ -161,8 +153,8 @@ def fit(
     if len(examples) < len(whole):
         posterior.notes["part"] = {"fitted": len(examples), "of": len(whole)}
     save_fit(posterior.save, out)
-    text = with_caveat(f"{tuning_table(posterior)}\nSaved {out}.", posterior)
-    print(json.dumps(describe(posterior), indent=2) if as_json else text)
+    text = summary.with_caveat(f"{summary.tuning_table(posterior)}\nSaved {out}.", posterior)
+    print(json.dumps(summary.describe(posterior), indent=2) if as_json else text)
 
 
 @app.command()
@@ -196,7 +188,7 @@ def evaluate(
     )
     if not leads():
         return
-    result = replace(result, verdict=with_caveat(result.verdict, loaded))
+    result = replace(result, verdict=summary.with_caveat(result.verdict, loaded))
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
     if report:
         from linlap.cli.report import write_report  # its plots are slow to import

@@ -22,7 +22,7 @@ from linlap.files import storage
 from linlap.laplace.posterior import predictive_of
 from linlap.laplace.predictive.compression import INPUTS
 from linlap.likelihoods.decisions import Guarantees
-from linlap.network.inputs import count, map_tensors, take, tensors
+from linlap.network.pytree import count, map_tensors, take, tensors
 
 _AGREEMENT = 0.01  # relative, between the written program and the module
 # Protobuf ends at 2 GiB. This leaves room for the graph, and is where torch's own writer splits.

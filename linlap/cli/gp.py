@@ -16,6 +16,7 @@ from linlap.cli.csv_writer import prediction_tables, write_csv
 from linlap.cli.options import check_output, leads, option, own_device, save_fit
 from linlap.metrics.evaluation import format_table
 from linlap.runtime.arguments import check_choice
+from linlap.runtime.devices import working_device
 
 app = typer.Typer(help="Gaussian process regression on a CSV table.", no_args_is_help=True)
 
@@ -103,15 +104,10 @@ def fit(
     )
 
 
-def _with_float64(device: str) -> str:
-    """Return the device, or the CPU if it lacks the float64 of the solves, as Apple's MPS does."""
-    device = own_device(device)
-    try:
-        torch.ones(1, dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError):
+def _with_float64(device: str) -> torch.device:
+    if (working := working_device(device := own_device(device))) != torch.device(device):
         warnings.warn(f"{device} has no float64, so this runs on the CPU.", stacklevel=2)
-        return "cpu"
-    return device
+    return working
 
 
 def _describe(posterior: gp.Posterior) -> dict[str, Any]:

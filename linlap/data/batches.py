@@ -14,15 +14,8 @@ from torch.utils.data import DataLoader, default_collate
 
 from linlap import arrays
 from linlap.arrays import Layout, as_tensor, as_tensors
-from linlap.network.inputs import (
-    Inputs,
-    is_graph,
-    lengths,
-    map_tensors,
-    take,
-    tensors,
-    with_tensors,
-)
+from linlap.network import pytree
+from linlap.network.pytree import Inputs
 from linlap.network.replicas import Replicas
 
 Pair = tuple[Inputs, Tensor]
@@ -49,19 +42,17 @@ def split_batch(batch: Any, model: nn.Module, layout: Layout | None = None) -> P
 
     Frames give the columns that `layout` names.
     """
-    if is_graph(batch) and getattr(batch, "y", None) is not None:
-        return map_tensors(lambda tensor: tensor, batch), as_tensor(batch.y)
+    if pytree.is_graph(batch) and getattr(batch, "y", None) is not None:
+        return pytree.map_tensors(lambda tensor: tensor, batch), as_tensor(batch.y)
     (inputs, targets), layout = _parts(batch, model), layout or Layout()
-    inputs = map_tensors(lambda tensor: tensor, as_tensors(inputs, layout.inputs))
+    inputs = pytree.map_tensors(lambda tensor: tensor, as_tensors(inputs, layout.inputs))
     return _with_decoder_inputs(inputs, as_tensor(targets, layout.targets), model)
 
 
 def layout_of(batch: Any, model: nn.Module) -> Layout:
-    return (
-        Layout(*map(arrays.columns_of, _parts(batch, model)))
-        if arrays.columns_of(batch)
-        else Layout()
-    )
+    if not arrays.columns_of(batch):
+        return Layout()
+    return Layout(*map(arrays.columns_of, _parts(batch, model)))
 
 
 def _parts(batch: Any, model: nn.Module) -> tuple[Any, Any]:
@@ -71,11 +62,11 @@ def _parts(batch: Any, model: nn.Module) -> tuple[Any, Any]:
         key = next((key for key in keys if key == "labels" or key not in accepted), keys[0])
         named = {name: item for name, item in batch.items() if name != key}
         # Beside tensors, a list that the model does not name is a note, such as the examples' ids.
-        wanted = accepted if tensors(named) else named
+        wanted = accepted if pytree.tensors(named) else named
         return {
             name: item
             for name, item in named.items()
-            if tensors(item) or arrays.is_frame(item) or (name in wanted and _is_array(item))
+            if pytree.tensors(item) or arrays.is_frame(item) or (name in wanted and _is_array(item))
         }, batch[key]
     if isinstance(batch, tuple | list) and len(batch) >= 2:
         used = _n_inputs(batch, model)
@@ -133,7 +124,9 @@ def run_once(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
     try:
         with torch.no_grad(), Replicas(model).borrow({}, {}) as replica:
-            return replica(*map_tensors(convert, args), **map_tensors(convert, kwargs))
+            return replica(
+                *pytree.map_tensors(convert, args), **pytree.map_tensors(convert, kwargs)
+            )
     except Exception:  # the user's code, given what it may never have been meant for
         return None
 
@@ -143,11 +136,11 @@ def check_unambiguous(batch: Any, model: nn.Module) -> None:
     if not isinstance(batch, tuple | list) or len(batch) < 3:
         return
     used = _n_inputs(batch, model)
-    batch = map_tensors(lambda tensor: tensor, as_tensors(batch, strict=False))
-    if not isinstance(batch[0], Tensor) or not tensors(list(batch[used + 1 :])):
+    batch = pytree.map_tensors(lambda tensor: tensor, as_tensors(batch, strict=False))
+    if not isinstance(batch[0], Tensor) or not pytree.tensors(list(batch[used + 1 :])):
         return
-    if len(lengths(batch)) == 1 and -1 not in lengths(batch):
-        batch = take(batch, slice(4))
+    if len(pytree.lengths(batch)) == 1 and -1 not in pytree.lengths(batch):
+        batch = pytree.take(batch, slice(4))
     inputs, doubtful = batch[:used], batch[used]
     # A wrapper, such as peft's, may take only *args.
     inner = getattr(model, "get_base_model", lambda: model)()
@@ -177,7 +170,7 @@ def _may_be_tensor(parameter: inspect.Parameter) -> bool:
 def pack(pair: Pair) -> bytes:
     """Return a batch's tensors as bytes, without the structure around them."""
     parts = {}
-    for number, tensor in enumerate(tensors(pair)):
+    for number, tensor in enumerate(pytree.tensors(pair)):
         tensor = tensor.detach().cpu()
         if tensor.layout != torch.strided:
             sparse = tensor.to_sparse_coo().coalesce()
@@ -191,19 +184,19 @@ def pack(pair: Pair) -> bytes:
 def unpack(data: bytes, structure: Pair) -> Pair:
     """The inverse of `pack`, given the batch's `skeleton` or any batch like it."""
     parts, leaves = load(data), []
-    for number, like in enumerate(tensors(structure)):
+    for number, like in enumerate(pytree.tensors(structure)):
         tensor = parts[str(number)]
         if like.layout != torch.strided:
             indices, shape = parts[f"{number} indices"], parts[f"{number} shape"].tolist()
             tensor = torch.sparse_coo_tensor(indices, tensor, shape, check_invariants=False)
             tensor = tensor.coalesce().to_sparse(layout=like.layout)
         leaves.append(tensor)
-    return with_tensors(structure, leaves)
+    return pytree.with_tensors(structure, leaves)
 
 
 def skeleton(pair: Pair) -> Pair:
     """Return the structure of a batch without its numbers."""
     empty = torch.empty(0, 0, device="cpu")
-    return map_tensors(
+    return pytree.map_tensors(
         lambda x: empty if x.layout == torch.strided else empty.to_sparse(layout=x.layout), pair
     )

@@ -8,7 +8,7 @@ import torch
 from scipy.stats import binom
 from torch import Tensor
 
-from linlap.network.inputs import Inputs, Joined, tensors
+from linlap.network.pytree import Inputs, Joined, tensors
 
 # Two sets with the very same counts of so many values, and of so many examples, are one set.
 _FEWEST_KINDS, _FEWEST_EQUAL = 6, 100

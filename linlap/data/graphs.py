@@ -6,7 +6,7 @@ from torch import Tensor
 from linlap.arrays import as_tensor
 from linlap.data.batches import Pair
 from linlap.data.fingerprints import labelled
-from linlap.network.inputs import is_graph
+from linlap.network.pytree import is_graph
 
 TRAIN, VALIDATION, TEST = "train_mask", "val_mask", "test_mask"
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from linlap.data.batches import generates, run_once
-from linlap.network.inputs import Inputs, tensors
+from linlap.network.pytree import Inputs, tensors
 
 # The inputs that have a position for each of the logits': the decoder's, where there is one.
 _SEQUENCES = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")

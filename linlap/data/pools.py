@@ -15,7 +15,7 @@ from linlap import arrays
 from linlap.data.batches import TARGET_KEYS, collate, collating, split_batch
 from linlap.data.samplers import chosen_indices
 from linlap.data.sources import is_whole, reads_by_index, started
-from linlap.network.inputs import Inputs, Joined, count, is_graph, map_tensors, tensors
+from linlap.network.pytree import Inputs, Joined, count, is_graph, map_tensors, tensors
 from linlap.network.randomness import privately
 
 _BATCH = 256  # examples read at once from a data set, or from an array that may be on disk

@@ -34,7 +34,7 @@ from linlap.data.batches import (
     unpack,
 )
 from linlap.data.samplers import check_count, chosen_indices
-from linlap.network.inputs import Joined, count, is_graph, lengths, take, tensors
+from linlap.network.pytree import Joined, count, is_graph, lengths, take, tensors
 from linlap.network.randomness import PrivateRandomness, privately
 from linlap.runtime import seeding
 

@@ -17,7 +17,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from linlap.export.jvp_rules import CONSTANT, RULES
 from linlap.network import torch_private
-from linlap.network.copying import copy_module
 
 aten = torch.ops.aten
 Group = Mapping[str, Tensor]  # vectors in some of the weights, by name: (k, *weight.shape)
@@ -70,18 +69,14 @@ class _Flat(nn.Module):
 class Traced(nn.Module):
     """`call(model, inputs)`, for inputs shaped like `example` but for their number.
 
-    Sequences of integers, such as token ids, may also have other lengths.
+    Sequences of integers, such as token ids, may also have other lengths. Tracing swaps the
+    model's weights, so it must be a copy that nothing else runs.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        call: Call,
-        example: list[Tensor],
-        groups: Sequence[Group],
+        self, model: nn.Module, call: Call, example: list[Tensor], groups: Sequence[Group]
     ) -> None:
         super().__init__()
-        model = copy_module(model)  # tracing swaps its weights
         program = _export(_Flat(model, call), example)
         graph, signature = program.graph, program.graph_signature
         held = dict(program.state_dict) | program.constants
@@ -104,7 +99,6 @@ class Traced(nn.Module):
                 for group, found in zip(groups, vectors, strict=True):
                     if len(group.get(own_names.get(id(value), ""), ())):
                         found[node] = group[own_names[id(value)]]
-        _fold_batch_norms(graph, values, vectors)
 
         slots = {node: number for number, node in enumerate(graph.nodes)}
         self._constants = [slots[node] for node in values]
@@ -251,39 +245,6 @@ def _place(error: BaseException) -> str:
     own = [frame for frame in frames if not frame.filename.startswith(libraries)]
     line = f" at `{own[-1].line}` ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{line}: {str(error).strip().partition(chr(10))[0]}"
-
-
-def _fold_batch_norms(
-    graph: fx.Graph, values: dict[fx.Node, Tensor], vectors: list[dict[fx.Node, Tensor]]
-) -> None:
-    """Scale a kernel and its vectors once, in place of every activation and tangent."""
-    batch_norm = getattr(aten, torch_private.BATCH_NORM).default
-    for norm in graph.find_nodes(op="call_function", target=batch_norm):
-        layer, *statistics = norm.args[:5]
-        if layer.target != aten.convolution.default or layer.args[6] or len(layer.users) > 1:
-            continue
-        kernel, bias = layer.args[1:3]
-        parts = [node for node in (kernel, bias, *statistics) if node is not None]
-        if any(node not in values or len(node.users) > 1 for node in parts) or any(
-            node in found for node in statistics for found in vectors
-        ):
-            continue
-        gain, shift = (values.pop(node, None) for node in statistics[:2])
-        mean, variance = (values.pop(node) for node in statistics[2:])
-        scale = (variance + norm.args[6]).rsqrt() * (1 if gain is None else gain)
-        centred = values.get(bias, 0) - mean
-        for known in (values, *vectors):
-            if kernel in known:
-                known[kernel] = known[kernel] * scale.view(-1, *[1] * (values[kernel].ndim - 1))
-            if bias in known:
-                known[bias] = known[bias] * scale
-        bias = bias or statistics[2]
-        values[bias] = centred * scale + (0 if shift is None else shift)
-        layer.update_arg(2, bias)
-        for item in list(norm.users):
-            item.replace_all_uses_with(layer)
-            graph.erase_node(item)
-        graph.erase_node(norm)
 
 
 def _plan(

@@ -1,4 +1,4 @@
-"""linlap's files of any version, read as the current one. Each step goes up by one version."""
+"""linlap's files of any version, read as the current one. Each step takes a record up by one."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,13 +12,13 @@ from linlap.files.state_migrations import Record
 _FIRST_BUILD = {"averaged": False, "transform_input": False}
 
 
-def _posterior_2_to_3(record: Record) -> Record:
+def _posterior_2_to_3(record: Record) -> None:
     how = {"data": None, "automatic": False, "mixed_precision": True} | record["provenance"]
     added: Record = {"predictive": {}, "calibration": None, "probe": None, "joined": False}
-    return added | record | {"provenance": how, "build": _FIRST_BUILD}
+    record |= added | record | {"provenance": how, "build": _FIRST_BUILD}
 
 
-def _posterior_3_to_4(record: Record) -> Record:
+def _posterior_3_to_4(record: Record) -> None:
     """Version 3 had one fixed rule, which is a point of the family in rule.py."""
     old, tuned = record["predictive"], record["calibration"]
     consults = old.get("blends", False)
@@ -32,7 +32,7 @@ def _posterior_3_to_4(record: Record) -> Record:
     build = record.get("build", {})
     if isinstance(preparation := record["notes"].get("preparation"), dict):
         build = {} if "crop" in preparation else _FIRST_BUILD  # also if it was saved again since
-    return record | {
+    record |= {
         "signature": record["probe"],
         "output": None,
         "output is a function": False,
@@ -51,23 +51,23 @@ def _posterior_3_to_4(record: Record) -> Record:
     }
 
 
-def _posterior_4_to_5(record: Record) -> Record:
+def _posterior_4_to_5(record: Record) -> None:
     """Version 4 kept no baseline to soften from, no layer of features and no examples' hashes."""
     fitted = record["fitted rule"] | {"temperature": 1.0, "baseline": None, "estimated": False}
-    return record | {"unused": [], "fitted rule": fitted, "feature layer": None, "seen": None}
+    record |= {"unused": [], "fitted rule": fitted, "feature layer": None, "seen": None}
 
 
-def _process_2_to_3(record: Record) -> Record:
+def _process_2_to_3(record: Record) -> None:
     notes = record["notes"]
     if "inputs" in notes:  # `linlap gp fit` numbered only the columns that held anything
         notes = notes | {"skips_empty_columns": True}
     model = record["model"] | dict.fromkeys(("units", "scales", "x_columns", "y_columns"))
-    return record | {"model": model, "notes": notes}
+    record |= {"model": model, "notes": notes}
 
 
 # By kind of file: the step from version 1, from version 2, and so on. Version 2 of a posterior only
-# allowed an operator, and that of a Gaussian process a noise for each point, so a copy will do.
-_STEPS: dict[str, list[Callable[[Record], Record]]] = {
+# allowed an operator, and that of a Gaussian process a noise for each point, so nothing changes.
+_STEPS: dict[str, list[Callable[[Record], object]]] = {
     "posterior": [dict, _posterior_2_to_3, _posterior_3_to_4, _posterior_4_to_5],
     "gaussian process": [dict, _process_2_to_3],
     "fit state": state_migrations.STEPS,
@@ -89,5 +89,5 @@ def read(path: str | Path, kind: str, device: torch.device | str = "cpu") -> Rec
     record = {key: x if key == "notes" else storage.unpack(x, tensors) for key, x in packed.items()}
     record = tensors | record
     for step in _STEPS[kind][version - 1 :]:
-        record = step(record)
+        step(record)
     return record

@@ -2,8 +2,6 @@
 
 import math
 import re
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +11,9 @@ from linlap.files.identity import rounded
 Record = dict[str, Any]
 
 
-def _fit_from_1(job: Record, state: Record) -> None:
+def _fit_from_1(record: Record) -> None:
     """Version 1 was saved between passes only, and kept nothing of the set-up."""
+    job, state = record["job"], record["state"]
     job["data's bytes"] = job.pop("data")
     if "operator" in job:
         job["operator's residual"] = job.pop("operator")
@@ -39,8 +38,9 @@ def _fit_from_1(job: Record, state: Record) -> None:
                 rows[:, weights : weights + job["n_samples"]] *= noise.sqrt()
 
 
-def _fit_from_2(job: Record, state: Record) -> None:
+def _fit_from_2(record: Record) -> None:
     """Version 2 had a linear model with no origin, and a stopping rule inside each solver."""
+    state = record["state"]
     state |= {"origin": [None, []], "solves mode": False, "class weight divisor": 1.0}
     state["outputs"] = None
     tuning, judged = state.pop("tuning"), []
@@ -66,22 +66,23 @@ def _fit_from_2(job: Record, state: Record) -> None:
     state["tuner"] = {key: tuning[key] for key in ("secants", "history")}
 
 
-def _fit_from_3(job: Record, state: Record) -> None:
+def _fit_from_3(record: Record) -> None:
     """Version 3's survey did not count a classifier's errors, so the fit takes it again."""
-    state["survey"] = None
+    record["state"]["survey"] = None
 
 
-def _fit_from_4(job: Record, state: Record) -> None:
+def _fit_from_4(record: Record) -> None:
     """Version 4 did not keep the rate of each part's last sweep, nor tell new rows from old."""
-    for part in state["solve"]["parts"]:
+    for part in record["state"]["solve"]["parts"]:
         if "ids" in part:
             part["new residual"] = part["residual"].new_zeros(())
-    for part in state["solve"]["judge"]["parts"]:
+    for part in record["state"]["solve"]["judge"]["parts"]:
         part.append(1.0)
 
 
-def _fit_from_5(job: Record, state: Record) -> None:
+def _fit_from_5(record: Record) -> None:
     """Up to version 5, only the likelihood's text showed how its noise was laid out."""
+    job, state = record["job"], record["state"]
     likelihood = job["likelihood"]
     axis = re.search(r"channel_axis=(-\d+)", likelihood)
     layout = {
@@ -99,11 +100,4 @@ def _fit_from_5(job: Record, state: Record) -> None:
             part |= {"subsamples": part["threshold"] != 0, "threshold": part["threshold"] or 0.0}
 
 
-def _in_place(step: Callable[[Record, Record], None], record: Record) -> Record:
-    step(record["job"], record["state"])
-    return record
-
-
-STEPS: list[Callable[[Record], Record]] = [
-    partial(_in_place, x) for x in (_fit_from_1, _fit_from_2, _fit_from_3, _fit_from_4, _fit_from_5)
-]
+STEPS: list[Any] = [_fit_from_1, _fit_from_2, _fit_from_3, _fit_from_4, _fit_from_5]

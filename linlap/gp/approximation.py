@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from linlap.gp.matrix import diagonal, rounding_error
-from linlap.kernels.base import Kernel
-from linlap.kernels.tiling import rows_in_tile, tiled
+from linlap.kernels.base import Kernel, rows_in_tile, tiled
 from linlap.runtime import seeding
 from linlap.runtime.precision import TINY
 from linlap.runtime.processes import ALONE, ProcessGroup

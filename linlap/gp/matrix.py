@@ -6,8 +6,7 @@ from collections.abc import Generator
 import torch
 from torch import Tensor
 
-from linlap.kernels.base import Kernel, OutOfRange
-from linlap.kernels.tiling import tile_side, tiled
+from linlap.kernels.base import Kernel, OutOfRange, tile_side, tiled
 from linlap.runtime import seeding
 from linlap.runtime.processes import ALONE, ProcessGroup
 

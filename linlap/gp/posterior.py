@@ -19,8 +19,7 @@ from linlap.gp.matrix import cross, sparse_cross
 from linlap.gp.prior import PriorFunctions
 from linlap.gp.variance import SubspaceVariance, Variance, dense_variance
 from linlap.kernels import Kernel, names
-from linlap.kernels.base import as_kernel
-from linlap.kernels.tiling import tiled
+from linlap.kernels.base import as_kernel, tiled
 from linlap.likelihoods import Gaussian
 from linlap.metrics import Score
 from linlap.prediction import Prediction

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from linlap.gp import approximation
 from linlap.kernels import RBF, Kernel
-from linlap.kernels.tiling import rows_in_tile, tiled
+from linlap.kernels.base import rows_in_tile, tiled
 from linlap.runtime import seeding
 from linlap.solvers.preconditioning import inverse_root
 

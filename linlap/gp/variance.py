@@ -7,8 +7,7 @@ from torch import Tensor
 
 from linlap.gp import approximation
 from linlap.gp.matrix import KernelMatrix, cross, diagonal
-from linlap.kernels.base import Kernel
-from linlap.kernels.tiling import tiled
+from linlap.kernels.base import Kernel, tiled
 from linlap.runtime import seeding
 from linlap.solvers.budget import finish
 from linlap.solvers.preconditioning import cholesky, inverse_root

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from linlap.autodiff.jacobian import Jacobian
 from linlap.kernels.base import Kernel
-from linlap.network.inputs import example_of
 from linlap.network.network import Network
+from linlap.network.pytree import example_of
 from linlap.runtime.precision import isolated
 
 _HELD = 2**26  # numbers in the rows of one Jacobian

@@ -5,14 +5,7 @@ from typing import Any
 import torch
 
 from linlap.files.identity import differences, rounded
-from linlap.kernels.base import (
-    Constant,
-    Kernel,
-    Linear,
-    Product,
-    Sum,
-    in_any_precision,
-)
+from linlap.kernels.base import Constant, Kernel, Linear, Product, Sum, in_any_precision
 from linlap.kernels.infinite import NNGP, NTK
 from linlap.kernels.stationary import RBF, Matern12, Matern32, Matern52
 

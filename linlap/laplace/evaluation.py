@@ -13,7 +13,7 @@ from linlap.laplace.posterior import Posterior, predictive_of
 from linlap.metrics import Evaluation
 from linlap.metrics.evaluation import with_no_estimate
 from linlap.metrics.scoring import Scorer
-from linlap.network.inputs import Inputs, rebatched, take
+from linlap.network.pytree import Inputs, rebatched, take
 from linlap.rule import Rule
 from linlap.runtime import seeding
 
@@ -58,11 +58,8 @@ def evaluate(
     glm = predictive_of(posterior)
     scorer = Scorer(glm.calibration.plain_temperature if glm.calibration else None)
     call = "evaluate", views is None, callable(views)
-    with glm.held_out(data, graphs.TEST, progress, distributed, call) as (
-        batches,
-        n_examples,
-        group,
-    ):
+    reading = glm.held_out(data, graphs.TEST, progress, distributed, call)
+    with reading as (batches, n_examples, group):
         # Spread over the whole set, which may be sorted by class.
         wanted = min(_ANCHORS, max(20, n_examples // 5))
         anchors, seen, largest = set(seeding.permutation(n_examples, "anchors")[:wanted]), 0, 0

@@ -31,8 +31,8 @@ from linlap.laplace.predictive.module import PosteriorModule
 from linlap.likelihoods import Likelihood
 from linlap.likelihoods.operators import Operator
 from linlap.metrics import Score
-from linlap.network.inputs import Inputs, joined
 from linlap.network.network import Output
+from linlap.network.pytree import Inputs, joined
 from linlap.prediction import Prediction
 from linlap.rule import Rule
 from linlap.runtime.precision import isolated

@@ -19,8 +19,8 @@ from linlap.likelihoods import names
 from linlap.likelihoods.operators import Operator
 from linlap.network import signature
 from linlap.network.features import FeatureLayer
-from linlap.network.inputs import map_tensors
 from linlap.network.network import Network, Output
+from linlap.network.pytree import map_tensors
 from linlap.rule import Rule
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from linlap.likelihoods import conformal
 from linlap.likelihoods.curvature import Curvature
-from linlap.likelihoods.targets import along, match_shape
+from linlap.likelihoods.targets import along, match_shape, refuse
+from linlap.runtime.arguments import check_choice
 
 _BISECTIONS = 24  # the digits of a float32
 _NO_SETS = "sets and accepted are for classification. Use interval(level, conformal=True)."
@@ -220,6 +221,26 @@ class Likelihood(ABC):
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self.options().items())
         return f"{type(self).__name__}({options})"
+
+
+class WithMissing(Likelihood):
+    """One with the option `missing`, which says whether a target of NaN is refused or ignored."""
+
+    missing: str
+
+    def __post_init__(self) -> None:
+        check_choice("missing", self.missing, ("refuse", "ignore"))
+
+    def observed(self, targets: Tensor) -> Tensor:
+        return ~targets.isnan()
+
+    def check_finite(self, targets: Tensor) -> None:
+        refuse(
+            targets.isinf() if self.missing == "ignore" else ~targets.isfinite(),
+            targets,
+            "the targets contain NaN or infinity, or masked entries. Remove those examples or, for "
+            f'missing targets, use linlap.likelihoods.{type(self).__name__}(missing="ignore").',
+        )
 
 
 class TargetDistribution:

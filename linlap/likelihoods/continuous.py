@@ -10,24 +10,20 @@ import torch
 from torch import Tensor
 
 from linlap.likelihoods import bands, student
-from linlap.likelihoods.base import Belief, Likelihood, TargetDistribution
+from linlap.likelihoods.base import Belief, TargetDistribution, WithMissing
 from linlap.likelihoods.curvature import Curvature, DiagonalCurvature, WeightedCurvature
 from linlap.likelihoods.operators import Operator, OperatorCurvature, check_operator, on_draws
 from linlap.likelihoods.targets import (
     along,
     as_numbers,
-    check_finite,
-    check_missing,
     match_shape,
     refuse,
 )
 from linlap.runtime.arguments import check_choice
 
 
-class Continuous(Likelihood):
+class Continuous(WithMissing):
     """Targets that are normal given the outputs."""
-
-    missing: str
 
     @abstractmethod
     def location(self, outputs: Tensor) -> Tensor:
@@ -43,11 +39,8 @@ class Continuous(Likelihood):
 
     def align(self, outputs: Tensor, targets: Tensor) -> Tensor:
         targets = match_shape(targets, self.location(outputs).shape, outputs).to(outputs.dtype)
-        check_finite(targets, self)
+        self.check_finite(targets)
         return targets
-
-    def observed(self, targets: Tensor) -> Tensor:
-        return ~targets.isnan()
 
     def whiten(self, outputs: Tensor, deviations: Tensor) -> Tensor:
         factor = self.curvature(outputs, torch.zeros_like(self.location(outputs)))
@@ -138,7 +131,7 @@ class Gaussian(Continuous):
     has_noise = True
 
     def __post_init__(self) -> None:
-        check_missing(self.missing)
+        super().__post_init__()
         if self.operator is not None and not callable(self.operator):
             raise TypeError(
                 f"operator must be a function of a batch, not a {type(self.operator).__name__}. "
@@ -296,7 +289,7 @@ class Heteroscedastic(Continuous):
     paired = True
 
     def __post_init__(self) -> None:
-        check_missing(self.missing)
+        super().__post_init__()
         check_choice("scale", self.scale, _SCALES)
 
     def bind(self, outputs: Tensor, targets: Tensor) -> "Heteroscedastic":

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from linlap.likelihoods.base import Belief, Likelihood, TargetDistribution
+from linlap.likelihoods.base import Belief, TargetDistribution, WithMissing
 from linlap.likelihoods.curvature import Curvature, DiagonalCurvature
-from linlap.likelihoods.targets import check_finite, check_missing, refuse
+from linlap.likelihoods.targets import refuse
 
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(32)
 _MAX_LOG_RATE = 40.0  # its square still fits in a float32
@@ -17,7 +17,7 @@ _NEWTON_STEPS = 8  # from the start in `log_prob`, five reach the digits of a fl
 
 
 @dataclass(frozen=True, repr=False)
-class Poisson(Likelihood):
+class Poisson(WithMissing):
     """A count for each output, which is the logarithm of its rate. It has no temperature.
 
     With `missing="ignore"`, a target of NaN is unobserved.
@@ -29,12 +29,9 @@ class Poisson(Likelihood):
 
     missing: str = field(default="refuse", kw_only=True)
 
-    def __post_init__(self) -> None:
-        check_missing(self.missing)
-
     def align(self, outputs: Tensor, targets: Tensor) -> Tensor:
         targets = super().align(outputs, targets)
-        check_finite(targets, self)
+        self.check_finite(targets)
         refuse(
             (targets < 0) | (targets.frac() > 0),
             targets,
@@ -42,9 +39,6 @@ class Poisson(Likelihood):
             "values, use 'regression'.",
         )
         return targets
-
-    def observed(self, targets: Tensor) -> Tensor:
-        return ~targets.isnan()
 
     def log_prob(self, draws: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         # float64, as the three terms nearly cancel at large counts.

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from linlap.likelihoods import conformal
-from linlap.likelihoods.base import Belief, Likelihood, TargetDistribution
+from linlap.likelihoods.base import Belief, TargetDistribution, WithMissing
 from linlap.likelihoods.curvature import Curvature, DiagonalCurvature
 from linlap.likelihoods.softmax import SoftmaxCurvature
-from linlap.likelihoods.targets import as_weights, check_finite, check_missing, match_shape, refuse
+from linlap.likelihoods.targets import as_weights, match_shape, refuse
 from linlap.runtime import seeding
 from linlap.runtime.precision import TINY, full_precision
 
@@ -23,7 +23,7 @@ _SUM_TOLERANCE = 0.01  # soft labels that were kept in bfloat16 miss one by up t
 _INFORMATION_WEIGHT = 2.0
 
 
-class Discrete(Likelihood):
+class Discrete(WithMissing):
     """A softmax over classes at each position. One logit f stands for the two logits (0, f).
 
     Aligned targets are integers, one for each position, or soft labels laid out like the outputs.
@@ -31,7 +31,6 @@ class Discrete(Likelihood):
     """
 
     ignore_index: int
-    missing: str
 
     classifies = True
 
@@ -99,7 +98,7 @@ class Discrete(Likelihood):
         """Return the targets with `ignore_index` for each missing one."""
         if not targets.is_floating_point():
             return targets
-        check_finite(targets, self)
+        self.check_finite(targets)
         return targets.nan_to_num(self.ignore_index)
 
     def _checked(self, targets: Tensor, classes: int, remedy: str = "") -> Tensor:
@@ -330,7 +329,7 @@ class Categorical(Discrete):
     exclusive = True
 
     def __post_init__(self) -> None:
-        check_missing(self.missing)
+        super().__post_init__()
         object.__setattr__(self, "class_weight", as_weights("class_weight", self.class_weight))
 
     def bind(self, outputs: Tensor, targets: Tensor) -> "Categorical":
@@ -386,7 +385,7 @@ class Categorical(Discrete):
             targets = match_shape(targets, tuple(positions), outputs)
             return self._checked(self._filled(targets), classes)
         targets = targets.to(outputs)
-        check_finite(targets, self)
+        self.check_finite(targets)
         shares = self.to_classes(targets)
         remedy = "Give a probability for each class or its index, or use 'binary' for multi-label."
         refuse(shares < 0, shares, f"the soft label holds {{}}, which is negative. {remedy}")
@@ -431,7 +430,7 @@ class Bernoulli(Discrete):
     missing: str = field(default="refuse", kw_only=True)
 
     def __post_init__(self) -> None:
-        check_missing(self.missing)
+        super().__post_init__()
         object.__setattr__(self, "pos_weight", as_weights("pos_weight", self.pos_weight))
 
     def bind(self, outputs: Tensor, targets: Tensor) -> "Bernoulli":

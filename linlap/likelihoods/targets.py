@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from linlap.arrays import as_tensor
-from linlap.runtime.arguments import check_choice
 
 
 class RowError(ValueError):
@@ -49,20 +48,6 @@ def match_shape(targets: Tensor, shape: tuple[int, ...], outputs: Tensor) -> Ten
     if targets.dtype == torch.float64 and not outputs.is_cpu:
         targets = targets.to(outputs.dtype)  # before it moves, since the device may have no float64
     return targets.reshape(shape).to(outputs.device)
-
-
-def check_missing(missing: str) -> None:
-    check_choice("missing", missing, ("refuse", "ignore"))
-
-
-def check_finite(targets: Tensor, likelihood: Any) -> None:
-    """Refuse infinity, and NaN unless the likelihood takes it for a missing target."""
-    refuse(
-        targets.isinf() if likelihood.missing == "ignore" else ~targets.isfinite(),
-        targets,
-        "the targets contain NaN or infinity, or masked entries. Remove those examples or, for "
-        f'missing targets, use linlap.likelihoods.{type(likelihood).__name__}(missing="ignore").',
-    )
 
 
 def as_numbers(given: Any) -> Tensor:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from linlap.network import torch_private
-from linlap.network.inputs import tensors
+from linlap.network.pytree import tensors
 
 _RUNNER = f"{__package__}.network"
 

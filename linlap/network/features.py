@@ -11,8 +11,8 @@ from torch import Tensor
 from linlap.network import selection
 from linlap.network.affine import Affine, Convolution
 from linlap.network.autograd import close, failure_reason
-from linlap.network.inputs import Inputs, Joined, count, take, tensors
 from linlap.network.network import Network
+from linlap.network.pytree import Inputs, Joined, count, take, tensors
 
 _AGREEMENT = 1e-2  # of one example's features in two batches
 

@@ -14,17 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from linlap.network import selection
+from linlap.network import pytree, selection
 from linlap.network.copying import copy_unwrapped
-from linlap.network.inputs import (
-    Inputs,
-    Joined,
-    floating_like,
-    is_graph,
-    map_tensors,
-    needs_gradient,
-)
 from linlap.network.modes import Layers, Rewriting
+from linlap.network.pytree import Inputs, Joined
 from linlap.network.replicas import Replicas, Wrappers, like
 from linlap.runtime.devices import working_device
 from linlap.runtime.precision import isolated
@@ -140,8 +133,10 @@ class Network:
             return tensor.to(self.device, dtype, non_blocking=self.device.type == "cuda")
 
         if isinstance(inputs, Joined):
-            return replace(inputs, whole=map_tensors(convert, _unlabelled(inputs.whole)))
-        inputs = floating_like(map_tensors(convert, _unlabelled(inputs)), self.example)
+            return replace(inputs, whole=pytree.map_tensors(convert, _unlabelled(inputs.whole)))
+        inputs = pytree.floating_like(
+            pytree.map_tensors(convert, _unlabelled(inputs)), self.example
+        )
         return (
             Joined.of(inputs, len(torch.atleast_1d(self(inputs)))) if self.takes_joined else inputs
         )
@@ -161,7 +156,7 @@ class Network:
         if isinstance(inputs, Joined):
             return inputs.choose(self(inputs.whole, weights, wrappers, layers, order))
         if order is None:  # J v takes two derivatives, and its gradient in the inputs a third
-            order = 2 * (weights is not None) + needs_gradient(inputs)
+            order = 2 * (weights is not None) + pytree.needs_gradient(inputs)
         with self._replicas.borrow(weights or {}, wrappers or {}) as module:
             mode = Rewriting(order, layers, partial(self._resolve, weights or {}))
             outputs = self.run(module, inputs, mode)
@@ -172,7 +167,7 @@ class Network:
         placed = nullcontext() if self.device == self.model_device else self.device
         with torch.enable_grad(), placed:  # the first for a model that differentiates
             # Copies, because a model may change its inputs in place.
-            args, kwargs = self.arguments(map_tensors(torch.clone, inputs))
+            args, kwargs = self.arguments(pytree.map_tensors(torch.clone, inputs))
             with mode:
                 outputs = self.pick_outputs(module(*args, **kwargs))
             return mode.result(outputs)
@@ -195,7 +190,7 @@ class Network:
         accepted = self._signature.parameters
         args: tuple[Any, ...] = ()
         kwargs: dict[str, Any] = {}
-        if is_graph(inputs) and len(accepted) > 1 and next(iter(accepted)) in inputs.keys():  # noqa: SIM118
+        if pytree.is_graph(inputs) and len(accepted) > 1 and next(iter(accepted)) in inputs.keys():  # noqa: SIM118
             kwargs = {name: getattr(inputs, name) for name in accepted if hasattr(inputs, name)}
         elif isinstance(inputs, Mapping):
             anything = any(item.kind is item.VAR_KEYWORD for item in accepted.values())
@@ -296,7 +291,7 @@ def check_finite(tensor: Tensor) -> None:
 
 def _unlabelled(inputs: Inputs) -> Inputs:
     """A graph carries its targets, which may be NaN."""
-    if is_graph(inputs) and "y" in inputs:
+    if pytree.is_graph(inputs) and "y" in inputs:
         inputs = copy.copy(inputs)
         del inputs.y
     return inputs

@@ -12,7 +12,7 @@ from torch.func import debug_unwrap
 from torch.nn.utils import parametrize
 
 from linlap.network.autograd import close, failure_reason, leaves, reached
-from linlap.network.inputs import tensors
+from linlap.network.pytree import tensors
 from linlap.runtime import seeding
 
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from linlap.files.identity import differences, rounded
-from linlap.network.inputs import Inputs
 from linlap.network.network import Network
+from linlap.network.pytree import Inputs
 from linlap.runtime.precision import isolated
 
 _KEPT = 256  # outputs, evenly spaced

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 PACKING = "_pack_padded_sequence"  # as a function mode sees it
-BATCH_NORM = "_native_batch_norm_legit_no_training"  # as a trace has it
 
 
 def is_grad_switch(func: Any) -> bool:

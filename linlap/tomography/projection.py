@@ -8,6 +8,8 @@ import torch
 from scipy.sparse.linalg import lsqr
 from torch import Tensor
 
+from linlap.runtime.arguments import check_positive, check_whole
+
 _ROUGH_STEPS = 8  # of least squares; later ones fit the noise
 
 
@@ -37,13 +39,9 @@ class Projector:
         degrees = np.asarray(angles, dtype=np.float64).ravel()
         if not (len(degrees) and np.isfinite(degrees).all()):
             raise ValueError("angles must be finite numbers, in degrees, and at least one.")
-        if (
-            not min(
-                size, detectors, pixel_size, 1 if detector_spacing is None else detector_spacing
-            )
-            > 0
-        ):
-            raise ValueError("size, detectors, pixel_size and detector_spacing must be positive.")
+        check_whole("size", size, 1)
+        check_whole("detectors", detectors, 1)
+        check_positive(pixel_size=pixel_size, detector_spacing=detector_spacing)
         fan: tuple[float, ...] = ()
         if source_to_centre is not None or source_to_detector is not None:
             near, far = source_to_centre or 0, source_to_detector or 0

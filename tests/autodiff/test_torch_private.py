@@ -127,7 +127,7 @@ def test_an_operations_defaults_are_read():
     assert torch_private.positional_defaults(len) == []
 
 
-def test_a_trace_shows_its_sizes_its_assumptions_and_batchnorm():
+def test_a_trace_shows_its_sizes_and_its_assumptions():
     model = Net(lambda net, x: net.norm(x) if x.shape[0] % 2 else x, norm=nn.BatchNorm1d(3)).eval()
     free = ({0: torch.export.Dim.AUTO},)
     program = torch.export.export(model, (torch.ones(5, 3),), dynamic_shapes=free)
@@ -136,7 +136,6 @@ def test_a_trace_shows_its_sizes_its_assumptions_and_batchnorm():
     assert example == 5 and torch_private.traced_size(width) == (3, 3)
     guards = torch_private.shape_guards(batch)
     assert [all(guard.xreplace({symbol: n}) for guard in guards) for n in (7, 8)] == [True, False]
-    assert torch_private.BATCH_NORM in str(program.run_decompositions().graph)
 
 
 @pytest.mark.parametrize("case", ["plain", "causal", "mask", "bias", "grouped"])

@@ -8,8 +8,8 @@ from linlap import models
 from linlap.autodiff import forward
 from linlap.autodiff.jacobian import Jacobian
 from linlap.laplace.model import training_set
-from linlap.network.inputs import take, tensors
 from linlap.network.network import Network
+from linlap.network.pytree import take, tensors
 
 import dense
 import trained

@@ -94,13 +94,6 @@ def test_a_device_that_is_not_there_is_refused(run, device):
 
 
 def test_a_gaussian_process_runs_on_the_cpu_if_the_device_has_no_float64(run, monkeypatch):
-    def ones(*size, **options):
-        if options.get("device") == "mps" and options.get("dtype") == torch.float64:
-            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
-        return real(*size, **options)
-
-    real = torch.ones
-    monkeypatch.setattr(torch, "ones", ones)
     monkeypatch.setattr("linlap.cli.gp.own_device", str)
     Path("t.csv").write_text("x,y\n1,2\n3,5\n4,4\n")
     with pytest.warns(UserWarning, match="mps has no float64"):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from linlap.laplace.predictive import midpoints
-from linlap.network.inputs import joined
+from linlap.network.pytree import joined
 
 import trained
 

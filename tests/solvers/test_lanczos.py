@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from linlap.solvers.lanczos import Lanczos
+from linlap.solvers.determinant import Lanczos
 
 
 @pytest.mark.parametrize("least", [1.0, 0.2], ids=["at the floor", "below it"])

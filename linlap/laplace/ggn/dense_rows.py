@@ -7,13 +7,7 @@ import torch
 from torch import Tensor
 
 from linlap.autodiff.jacobian import Jacobian
-from linlap.network.inputs import (
-    Inputs,
-    form_of,
-    is_separable,
-    joined,
-    take,
-)
+from linlap.network.pytree import Inputs, form_of, is_separable, joined, take
 from linlap.solvers.rows import RowMatrix
 
 _MOST_BYTES = 2**31  # enough for a first try on a few hundred images of a small ResNet

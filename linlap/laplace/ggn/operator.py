@@ -56,11 +56,6 @@ class GGNOperator(Operator):
         data, exact_grams = self.data, self.factoring is None
         vars(self).update(n_batches=data.n_batches, peers=data.group, exact_grams=exact_grams)
 
-    @property
-    def itemsizes(self) -> tuple[int, int]:
-        """The bytes in a number of the answers, and of the rows."""
-        return self.centres.itemsize, self.row_dtype.itemsize
-
     def retuned(self, fresh: "GGNOperator") -> "GGNOperator":
         """Return this one, with its precisions and its kept rows, at another's prior and noise."""
         noise = fresh.noise.to(self.centres)

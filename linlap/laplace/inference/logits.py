@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linlap.autodiff.jacobian import Jacobian
 from linlap.laplace.ggn.operator import GGNOperator
+from linlap.laplace.model.distributed import SharedJacobian
 from linlap.laplace.model.examples import Examples
 
 # In prior standard deviations. A mode nearer zero than this is mostly rounding, as when the
@@ -35,7 +35,7 @@ class Logits:
 
     operator: GGNOperator
     examples: Examples
-    jacobian: Jacobian
+    jacobian: SharedJacobian
     notes: dict[str, Any]  # shared by the pass, and saved with it
     _vjp: Callable[[Tensor], Tensor] | None = None  # shares the last product's forward pass
 
@@ -74,6 +74,8 @@ class Logits:
         )
 
     def _push(self, vector: Tensor) -> Tensor:
+        if self.jacobian.group.size > 1:  # whose processes split the product
+            return self.jacobian.jvp(self.examples.inputs, vector[None])[0]
         product = partial(self.jacobian.jvp_and_vjp, self.examples.inputs, vector)
         if self.notes.get("trusted"):
             found, self._vjp = product(self.examples.outputs, self.operator.row_dtype)

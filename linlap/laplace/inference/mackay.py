@@ -123,7 +123,8 @@ class MacKay:
         before = cast(GGNOperator, found.operator)
         fresh = self._setup.operator(self.hyper.prior(), before.centres, True, key=before.key)
         # A regression can grow so stiff that the solve must start again in finer arithmetic.
-        if fresh.itemsizes > before.itemsizes and not before.data.likelihood.classifies:
+        new, old = ((x.centres.itemsize, x.row_dtype.itemsize) for x in (fresh, before))
+        if new > old and not before.data.likelihood.classifies:
             return fresh, None
         return before.retuned(fresh), (fresh.scale / before.scale).to(before.centres)
 

@@ -1,7 +1,7 @@
 """Quick checks, on a few examples, that the model and the data are what the method assumes."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from linlap.data.sources import Source
+from linlap.laplace.model.examples import Examples
 from linlap.likelihoods import Likelihood
 from linlap.likelihoods.targets import along
 from linlap.network import selection
 from linlap.network.autograd import close
-from linlap.network.inputs import Inputs, count, floating_like, take, tensors, with_tensors
 from linlap.network.network import Network, numbers
+from linlap.network.pytree import Inputs, count, floating_like, take, tensors, with_tensors
 from linlap.runtime import seeding
 
 _READINGS = 6  # a random flip leaves four images alone one time in sixteen
@@ -144,31 +145,29 @@ def warn_of_merged_adapters(network: Network, by_default: bool) -> None:
             return
 
 
-class ParameterisationCheck:
-    """Adds up how much better the training targets fit each other meaning of the outputs."""
+def other_meanings(batch: Examples) -> dict[str, float]:
+    """Return how much better the targets fit each other meaning of the outputs, by its remedy.
 
-    def __init__(self, likelihood: Likelihood) -> None:
-        self._likelihood, self._count = likelihood, 0.0
-        self._gains: dict[str, float] = defaultdict(float)
+    Under "" is the number of targets.
+    """
+    likelihood, outputs, targets = batch.likelihood, batch.outputs, batch.targets
+    if not (others := likelihood.other_parameterisations(outputs, targets)):
+        return {}
+    own, counted = likelihood.log_prob(outputs[None], targets), likelihood.observed(targets)
+    if batch.weight is not None:
+        counted = counted & along(batch.weight.any(1), -counted.ndim)
+    terms = {remedy: (x - own)[0].where(counted, 0) for remedy, x in others.items()} | {"": counted}
+    return {remedy: float(x.double().sum()) for remedy, x in terms.items()}
 
-    def add(self, outputs: Tensor, targets: Tensor, weight: Tensor | None) -> None:
-        likelihood = self._likelihood
-        if not (others := likelihood.other_parameterisations(outputs, targets)):
-            return
-        own, counted = likelihood.log_prob(outputs[None], targets), likelihood.observed(targets)
-        if weight is not None:
-            counted = counted & along(weight.any(1), -counted.ndim)
-        self._count += float(counted.sum())
-        for remedy, values in others.items():
-            self._gains[remedy] += float((values - own)[0].where(counted, 0).double().sum())
 
-    def finish(self) -> None:
-        least = max(_CLEAR_GAIN, _GAIN_FOR_EACH * self._count)
-        if better := [(gain, remedy) for remedy, gain in self._gains.items() if gain > least]:
-            gain, remedy = max(better)
+def warn_of_another_meaning(gains: Counter[str]) -> None:
+    """`gains` is the sum of `other_meanings` over the data."""
+    n_targets = gains.pop("", 0)
+    for remedy, gain in (+gains).most_common(1):  # the plus leaves out NaN
+        if gain > max(_CLEAR_GAIN, _GAIN_FOR_EACH * n_targets):
             warnings.warn(
                 "The likelihood does not fit the outputs, so the intervals may be far off. The "
-                f"training targets are {gain / self._count:.2g} nats each more probable if the "
+                f"training targets are {gain / n_targets:.2g} nats each more probable if the "
                 f"outputs are read {remedy}.",
                 stacklevel=2,
             )

@@ -1,8 +1,7 @@
 """The data and the Jacobian, with their work split over the processes."""
 
 import copy
-import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,9 @@ from linlap.arrays import Layout
 from linlap.autodiff.jacobian import Jacobian
 from linlap.data import graphs
 from linlap.data.batches import Pair, pack, unpack
+from linlap.data.fingerprints import hash_examples
 from linlap.data.sources import Source, open_source
-from linlap.network.inputs import Inputs, count, take
+from linlap.network.pytree import Inputs, count, take
 from linlap.runtime.processes import ALONE, ProcessGroup
 
 
@@ -93,8 +93,7 @@ class SharedSource(Source):
 
 def _digest(pairs: Iterable[Pair]) -> int:
     """Return a hash of the examples that does not depend on their order."""
-    examples = (take(pair, [index]) for pair in pairs for index in range(count(pair)))
-    return sum(int.from_bytes(hashlib.sha256(pack(one)).digest()[:16]) for one in examples)
+    return int(torch.cat([hash_examples(*pair, None)["data"] for pair in pairs]).sum())
 
 
 class SharedJacobian(Jacobian):
@@ -122,25 +121,9 @@ class SharedJacobian(Jacobian):
             count(inputs), lambda part: local(take(inputs, part), vectors).transpose(0, 1)
         ).transpose(0, 1)
 
-    def vjp(self, inputs: Inputs, cotangents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        members, local = self.group, partial(super().vjp, dtype=dtype)
+    def vjp(self, inputs: Inputs, cotangents: Tensor) -> Tensor:
+        members, local = self.group, super().vjp
         if count(inputs) < members.size:
             return members.split(len(cotangents), lambda part: local(inputs, cotangents[part]))
         own = members.share(count(inputs))
         return members.total(local(take(inputs, own), cotangents[:, own]))
-
-    def jvp_and_vjp(
-        self,
-        inputs: Inputs,
-        vector: Tensor,
-        centre: Tensor | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        members, local = self.group, super().jvp_and_vjp
-        if members.size == 1 or count(inputs) < members.size:
-            return local(inputs, vector, centre, dtype)
-        own = members.share(count(inputs))
-        centre = None if centre is None else centre[own]
-        product, vjp = local(take(inputs, own), vector, centre, dtype)
-        whole = members.split(count(inputs), lambda _: product)
-        return whole, lambda cotangent: members.total(vjp(cotangent[own]))

@@ -10,7 +10,7 @@ from torch import Tensor
 from linlap.likelihoods import Likelihood
 from linlap.likelihoods.curvature import Curvature, WeightedCurvature
 from linlap.likelihoods.targets import along, numbered
-from linlap.network.inputs import Inputs, take
+from linlap.network.pytree import Inputs, take
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from torch import Tensor
 from linlap.laplace.model.examples import Examples
 from linlap.laplace.model.training_set import TrainingSet
 from linlap.network.autograd import gradients, leaves
-from linlap.network.inputs import Inputs
+from linlap.network.pytree import Inputs
 from linlap.runtime import seeding
 
 _EXAMPLES = 32  # that show which weights reach the outputs
@@ -79,10 +79,7 @@ def _last_weights(data: TrainingSet, inputs: Inputs) -> tuple[list[str], Tensor,
     while varying := [x for x in found.order if found.varies(x) and found.scales(x)]:
         last.append(min(varying, key=waits.__getitem__))
         found = _Reach(data, inputs, live, last)
-    biases = {
-        name: (first.constant(name) if name in found.order else torch.zeros_like(x))[None].to(x)
-        for name, x in trained.items()
-    }
+    biases = {n: (first.constant(n) * (n in found.order))[None].to(x) for n, x in trained.items()}
     return last, found.outputs, network.flatten(biases)
 
 

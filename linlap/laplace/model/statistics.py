@@ -1,6 +1,8 @@
 """One pass that checks every training example, and adds up what a fit must know at its start."""
 
+from collections import Counter
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -18,9 +20,9 @@ _IMPOSSIBLE = 1e-18
 
 def collect(data: TrainingSet) -> DataStatistics:
     likelihood, group = data.likelihood, data.group
-    accuracy, labels = checks.AccuracyCheck(likelihood), _LabelCounts(data.jacobian.network.device)
+    accuracy, gains = checks.AccuracyCheck(likelihood), Counter[str]()
     totals = data.totals.curvature.new_zeros(5, groups := len(data.totals.curvature))
-    meanings, typical_rows, observed = checks.ParameterisationCheck(likelihood), 0.0, True
+    labels, answers, typical_rows, observed = totals.new_zeros(3, 1), totals.new_zeros(3), 0.0, True
     for batch in data.read_with_bar(seeding.permutation(data.n_batches, "survey"), "checking"):
         observed &= bool(likelihood.observed(batch.targets).all())
         weights = batch.curvature.weights
@@ -28,16 +30,16 @@ def collect(data: TrainingSet) -> DataStatistics:
         if likelihood.classifies:
             counted = batch.take(weights.any(1))
             accuracy.add(counted.outputs, counted.targets)
-            labels.add(batch)
+            labels, answers = map(torch.add, (labels, answers), _label_counts(batch))
             typical_rows += float((weights / _LIGHT).clamp(max=1).sum())
         else:
-            meanings.add(batch.outputs, batch.targets, batch.weight)
+            gains.update(checks.other_meanings(batch))
             squared = (batch.residual(), batch.response(), batch.targets_by_direction())
             for total, values in zip(totals[1:], (*squared, weights > 0), strict=True):
                 total += values.double().square().reshape(-1, groups).sum(0)
             typical_rows += float((weights > 0).sum())
     accuracy.finish()
-    meanings.finish()
+    checks.warn_of_another_meaning(gains)
     found = replace(
         DataStatistics(*group.total(totals) / data.share),
         typical_rows=sum(group.poll(typical_rows)) / data.share,
@@ -55,9 +57,9 @@ def collect(data: TrainingSet) -> DataStatistics:
         )
     if not likelihood.classifies:
         return found
-    shares = [torch.tensor(own, device="cpu") for own in group.poll(labels.tolist()) if own]
-    counts, weighted, expected = torch.stack(shares).sum(0)
-    positions, wrong, doubt = map(sum, zip(*group.poll(labels.answers.tolist()), strict=True))
+    shares = [torch.tensor(own, device="cpu") for own in group.poll(labels.tolist())]
+    counts, weighted, expected = reduce(torch.add, shares)  # a process with no batch has one column
+    positions, wrong, doubt = group.total(answers).tolist()
     return replace(
         found,
         error=wrong / positions,
@@ -67,32 +69,23 @@ def collect(data: TrainingSet) -> DataStatistics:
     )
 
 
-class _LabelCounts:
-    """For each class: its labels, the same with class weights, and the network's probabilities.
+def _label_counts(batch: Examples) -> tuple[Tensor, Tensor]:
+    """Return, for each class, its labels, the same with class weights, and its probability.
 
-    Each label of a multi-label vector has two classes of its own.
+    Each label of a multi-label vector has two classes of its own. Also return the number of
+    positions that count, the wrong answers among them, and the doubt in them.
     """
-
-    def __init__(self, device: torch.device) -> None:
-        self._sums: Tensor | float = 0.0
-        # The positions that count, the wrong answers among them, and the doubt in them.
-        self.answers = torch.zeros(3, dtype=torch.float64, device=device)
-
-    def add(self, batch: Examples) -> None:
-        likelihood = batch.likelihood
-        probs = likelihood.to_classes(batch.outputs).softmax(-1)
-        weight = likelihood.observed(batch.targets).to(probs)[..., None]
-        if batch.weight is not None:
-            weight = weight * along(batch.weight.view(-1), -weight.ndim)
-        hard = torch.zeros_like(probs).scatter_(-1, likelihood.labels(batch.targets)[..., None], 1)
-        by_label = batch.outputs.ndim == 2 and not likelihood.exclusive
-        width = probs[0].numel() if by_label else probs.shape[-1]
-        parts = hard.mul_(weight), batch.counts(), probs.mul_(weight)
-        self._sums += torch.stack([part.reshape(-1, width).sum(0) for part in parts]).double()
-        counted = parts[1].any(1).to(probs)
-        wrong = softening.answers(likelihood, batch.outputs) != likelihood.labels(batch.targets)
-        terms = counted, wrong.to(probs), softening.doubts(likelihood, batch.outputs)
-        self.answers += torch.stack([term.flatten() @ counted for term in terms]).double()
-
-    def tolist(self) -> list[list[float]]:
-        return self._sums.tolist() if isinstance(self._sums, Tensor) else []
+    likelihood = batch.likelihood
+    probs = likelihood.to_classes(batch.outputs).softmax(-1)
+    weight = likelihood.observed(batch.targets).to(probs)[..., None]
+    if batch.weight is not None:
+        weight = weight * along(batch.weight.view(-1), -weight.ndim)
+    hard = torch.zeros_like(probs).scatter_(-1, likelihood.labels(batch.targets)[..., None], 1)
+    by_label = batch.outputs.ndim == 2 and not likelihood.exclusive
+    width = probs[0].numel() if by_label else probs.shape[-1]
+    parts = hard.mul_(weight), batch.counts(), probs.mul_(weight)
+    by_class = torch.stack([part.reshape(-1, width).sum(0) for part in parts]).double()
+    counted = parts[1].any(1).to(probs)
+    wrong = softening.answers(likelihood, batch.outputs) != likelihood.labels(batch.targets)
+    terms = counted, wrong.to(probs), softening.doubts(likelihood, batch.outputs)
+    return by_class, torch.stack([term.flatten() @ counted for term in terms]).double()

@@ -18,7 +18,7 @@ from linlap.laplace.model.distributed import SharedJacobian
 from linlap.laplace.model.examples import Examples
 from linlap.likelihoods import Likelihood
 from linlap.likelihoods.targets import numbered
-from linlap.network.inputs import Inputs, map_tensors, tensors
+from linlap.network.pytree import Inputs, map_tensors, tensors
 from linlap.runtime.devices import available_memory
 from linlap.runtime.processes import ALONE, ProcessGroup
 

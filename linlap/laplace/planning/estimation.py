@@ -17,8 +17,8 @@ from linlap.laplace.model.prior import Hyperparameters, Precision
 from linlap.laplace.model.training_set import TrainingSet
 from linlap.laplace.predictive import fitted_rule
 from linlap.likelihoods import Likelihood, names
-from linlap.network.inputs import count
 from linlap.network.network import Network, Output
+from linlap.network.pytree import count
 from linlap.runtime.devices import clock
 from linlap.runtime.precision import isolated
 from linlap.solvers.budget import Budget

@@ -13,14 +13,14 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from tqdm.auto import tqdm
 
 from linlap.data.batches import split_batch
-from linlap.data.pools import read_pool
+from linlap.data.pools import has_targets, read_pool
 from linlap.data.samplers import chosen_indices
 from linlap.data.sources import reads_by_index
 from linlap.laplace.inference.record import FitRecord
 from linlap.laplace.predictive import surrogate
 from linlap.laplace.predictive.glm import GLMPredictive
 from linlap.likelihoods.targets import along
-from linlap.network.inputs import Inputs, count, rebatched, take
+from linlap.network.pytree import Inputs, count, rebatched, take
 from linlap.prediction import Prediction
 from linlap.runtime import seeding
 from linlap.runtime.precision import full_precision, isolated
@@ -131,12 +131,8 @@ def _batches(full: GLMPredictive, data: Any) -> Iterator[Inputs]:
     model, example = full.network.module, full.network.example
     if isinstance(data, list) and data and all(hasattr(part, "__array__") for part in data):
         data = tuple(data)
-    if isinstance(data, tuple) and isinstance(example, tuple | list) and len(data) == len(example):
-        # The model's several inputs, of which some may be optional, or else those and the labels.
-        data = tuple(data[0]) if isinstance(data[0], tuple | list) else data
-    elif isinstance(data, tuple):
-        # With one more item, inputs that have no labels are split as those that have.
-        data = split_batch([*data, torch.zeros(0, device="cpu")], model, full.columns)[0]
+    if isinstance(data, tuple) and has_targets(data, example)[0]:
+        data = split_batch(data, model, full.columns)[0]
     elif isinstance(data, Mapping):
         data = iter([data])
     elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):

@@ -13,7 +13,7 @@ from linlap.laplace.model.training_set import TrainingSet
 from linlap.laplace.predictive import midpoints
 from linlap.likelihoods import Likelihood
 from linlap.network.autograd import failure_reason
-from linlap.network.inputs import Inputs
+from linlap.network.pytree import Inputs
 from linlap.prediction import Prediction
 from linlap.rule import MOST_DOF, Rule, logit_variance
 from linlap.runtime import seeding

@@ -19,17 +19,10 @@ from linlap.laplace.predictive.lazy import LazyPrediction
 from linlap.laplace.predictive.surrogate import Compression
 from linlap.likelihoods import Likelihood
 from linlap.likelihoods.decisions import HeldOut
+from linlap.network import pytree
 from linlap.network.features import FeatureLayer, Recorder, find_layer
-from linlap.network.inputs import (
-    Inputs,
-    count,
-    example_of,
-    needs_gradient,
-    take,
-    tensors,
-    with_tensors,
-)
 from linlap.network.network import Network
+from linlap.network.pytree import Inputs
 from linlap.network.replicas import Wrappers
 from linlap.prediction import Prediction
 from linlap.rule import Rule
@@ -81,21 +74,25 @@ class GLMPredictive:
         with isolated(self.network.device):
             inputs = self.network.prepare(inputs, detach=True)
             by_position = self.likelihood.exclusive and len(self.jacobian(inputs).output_shape) > 1
-            layer = None if by_position else find_layer(self.network, example_of(inputs, 3))
+            layer = None if by_position else find_layer(self.network, pytree.example_of(inputs, 3))
         layer = layer and replace(layer, adds_size=not self.likelihood.classifies)
         return replace(self, feature_layer=layer)
 
     def predict(self, inputs: Inputs, approximate: bool | None = None) -> Prediction:
         """Return the calibrated prediction for one batch, on the device of the user's model."""
         device = self.network.model_device
-        if not self.likelihood.is_large or count(inputs := self.network.prepare(inputs)) < 2:
+        if not self.likelihood.is_large or pytree.count(inputs := self.network.prepare(inputs)) < 2:
             return self.calibrated(self.linearise(inputs, approximate)).to(device)
         with torch.no_grad():
             jacobian = self.jacobian(inputs)
-            means = [jacobian.outputs(take(inputs, [row])) for row in range(count(inputs))]
+            means = [
+                jacobian.outputs(pytree.take(inputs, [row])) for row in range(pytree.count(inputs))
+            ]
 
         def some(rows: list[int]) -> Prediction:
-            return self.calibrated(self.linearise(take(inputs, rows), approximate)).to(device)
+            return self.calibrated(self.linearise(pytree.take(inputs, rows), approximate)).to(
+                device
+            )
 
         return LazyPrediction(torch.cat(means).to(device), self.likelihood, some, self.kept_scores)
 
@@ -103,27 +100,28 @@ class GLMPredictive:
         self, inputs: Inputs, approximate: bool | None = None, group: ProcessGroup = ALONE
     ) -> Prediction:
         """Return the prediction before any calibration."""
-        if any(map(transforms.is_transformed, leaves := tensors(inputs))):
+        if any(map(transforms.is_transformed, leaves := pytree.tensors(inputs))):
             if self.network.takes_joined:
                 raise ValueError("torch.func cannot batch a graph. Use torch.autograd.grad.")
             return Prediction.transformed(
-                lambda *plain: self.linearise(with_tensors(inputs, plain), approximate), *leaves
+                lambda *plain: self.linearise(pytree.with_tensors(inputs, plain), approximate),
+                *leaves,
             )
         detach = not torch.is_grad_enabled()
         with isolated(self.network.device):
             inputs = self.network.prepare(inputs, detach)
             with checks.naming_a_lone_example(self.network, inputs):
-                total = count(inputs)
+                total = pytree.count(inputs)
             if not total:
                 raise ValueError("There are no inputs to predict at: the batch is empty.")
             jacobian = self.jacobian(inputs).among(group)
             found, layer = [], self.feature_layer
             for start in range(0, total, jacobian.capacity):
-                part = take(inputs, slice(start, start + jacobian.capacity))
+                part = pytree.take(inputs, slice(start, start + jacobian.capacity))
                 recorder = Recorder([layer.name] if layer else [])
                 products = self._products(jacobian, part, approximate, recorder.wrappers)
                 checks.check_outputs(products[0])
-                features = layer.features(recorder, part, count(part)) if layer else None
+                features = layer.features(recorder, part, pytree.count(part)) if layer else None
                 found.append(self.from_products(*products, features))
             return Prediction.joined(found)
 
@@ -134,13 +132,15 @@ class GLMPredictive:
         if self.compression is None:
             return *jacobian.predict(inputs, self.vectors, approximate, wrappers), None
         outputs, stand_ins = self.compression.run(self.network, inputs, wrappers)
-        shape = (count(inputs), *jacobian.output_shape)
+        shape = (pytree.count(inputs), *jacobian.output_shape)
         outputs, stand_ins = outputs.reshape(shape), stand_ins.reshape(-1, *shape)
         if not len(self.vectors):
             return outputs, stand_ins[:0], stand_ins
         # A GPU may round the two passes to TF32, which leaves nothing of their difference.
-        may_differ = self.compression.smooth and outputs.is_cpu and not needs_gradient(inputs)
-        is_slow = count(inputs) * jacobian.example_flops > _SLOW_FLOPS
+        may_differ = (
+            self.compression.smooth and outputs.is_cpu and not pytree.needs_gradient(inputs)
+        )
+        is_slow = pytree.count(inputs) * jacobian.example_flops > _SLOW_FLOPS
         if may_differ and (is_slow if approximate is None else approximate):
             return outputs, jacobian.differences(inputs, self.vectors, outputs), stand_ins
         product = jacobian.approximate_jvp if approximate else jacobian.jvp
@@ -164,9 +164,9 @@ class GLMPredictive:
 
     def jacobian(self, inputs: Inputs) -> SharedJacobian:
         """Return the Jacobian for inputs of about this size, which sets how many fit in a call."""
-        key = tuple((x.ndim, x[0].numel().bit_length()) for x in tensors(inputs))
+        key = tuple((x.ndim, x[0].numel().bit_length()) for x in pytree.tensors(inputs))
         if key not in self._jacobians:
-            example = example_of(inputs, 4)
+            example = pytree.example_of(inputs, 4)
             with checks.naming_a_lone_example(self.network, inputs):
                 checks.checked_outputs(self.network, example)
             self._jacobians[key] = SharedJacobian(self.network, example)

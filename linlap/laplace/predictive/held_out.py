@@ -14,7 +14,7 @@ from linlap.data.fingerprints import Seen, hash_examples
 from linlap.data.pools import has_targets, is_batched, read_pool
 from linlap.laplace.predictive.glm import GLMPredictive
 from linlap.laplace.predictive.lazy import one_token_each
-from linlap.network.inputs import Inputs, count, is_graph
+from linlap.network.pytree import Inputs, count, is_graph
 from linlap.prediction import Prediction
 from linlap.runtime.arguments import check_choice
 from linlap.runtime.devices import check_room
@@ -56,10 +56,8 @@ def calibrate(
             pairs.append(one_token_each(*pair, key) if glm.likelihood.is_large else pair)
             if not key:
                 samples = pairs[0][0].deviations[:, 0]
-                each, remedy = (
-                    _COPIES * samples.nbytes,
-                    "Pass at most {} of them, or fit with fewer samples.",
-                )
+                each = _COPIES * samples.nbytes
+                remedy = "Pass at most {} of them, or fit with fewer samples."
                 check_room(n_examples, each, samples.device, "examples' samples", remedy, group)
     _check_overlap(seen, hashes, labelled, is_early=False)
     if labelled:

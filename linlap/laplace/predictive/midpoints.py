@@ -10,15 +10,8 @@ from torch import Tensor
 
 from linlap.data.fingerprints import hash_examples
 from linlap.laplace.model.training_set import TrainingSet
-from linlap.network.inputs import (
-    Inputs,
-    count,
-    is_separable,
-    rebatched,
-    take,
-    tensors,
-    with_tensors,
-)
+from linlap.network import pytree
+from linlap.network.pytree import Inputs
 from linlap.runtime import seeding
 
 WANTED = 768  # midpoints, which give a classifier's doubt to about a point
@@ -46,10 +39,10 @@ def midpoints(data: TrainingSet, most: int, seed: int) -> list[tuple[Inputs, Ten
     is how many the caller has room for.
     """
     has_one_label = data.likelihood.to_classes(_no_outputs(data, 1)).shape[:-1].numel() == 1
-    if not has_one_label or not is_separable(data.jacobian.network.example):
+    if not has_one_label or not pytree.is_separable(data.jacobian.network.example):
         return []
     order = seeding.permutation(data.n_batches, seed, "midpoints")
-    parts = tensors(next(data.source.read(order[:1]))[0])
+    parts = pytree.tensors(next(data.source.read(order[:1]))[0])
     continuous = [_is_continuous(x) for x in parts]
     if not any(continuous):
         return []
@@ -69,7 +62,7 @@ def midpoints(data: TrainingSet, most: int, seed: int) -> list[tuple[Inputs, Ten
 
     paired = sorted((a for a in anchors if a.neighbour is not None), key=lambda a: a.shapes)
     pairs = ((anchor.midpoint(continuous), anchor.target) for anchor in paired)
-    return list(rebatched(pairs, data.batch_size)) if len(paired) >= _FEWEST else []
+    return list(pytree.rebatched(pairs, data.batch_size)) if len(paired) >= _FEWEST else []
 
 
 def change_class(answers: Tensor, labels: Tensor) -> bool:
@@ -89,16 +82,18 @@ class _Anchor:
     """An example, and the nearest of those that it has been shown."""
 
     def __init__(self, batch: _Batch, row: int) -> None:
-        self.inputs, self.target = take(batch.inputs, [row]), batch.targets[[row]]
+        self.inputs, self.target = pytree.take(batch.inputs, [row]), batch.targets[[row]]
         self.key, self.point = batch.keys[row], batch.points[row].clone()
-        self.shapes = [x.shape for x in tensors(self.inputs)]
+        self.shapes = [x.shape for x in pytree.tensors(self.inputs)]
         self.neighbour: Inputs = None
         self.distance = math.inf
 
     def midpoint(self, continuous: Sequence[bool]) -> Inputs:
-        pairs = zip(tensors(self.inputs), tensors(self.neighbour), continuous, strict=True)
+        pairs = zip(
+            pytree.tensors(self.inputs), pytree.tensors(self.neighbour), continuous, strict=True
+        )
         parts = (((a.double() + b) / 2).to(a.dtype) if averages else a for a, b, averages in pairs)
-        return with_tensors(self.inputs, parts)
+        return pytree.with_tensors(self.inputs, parts)
 
 
 def _find_neighbours(anchors: list[_Anchor], batches: Iterator[_Batch]) -> None:
@@ -117,7 +112,7 @@ def _find_neighbours(anchors: list[_Anchor], batches: Iterator[_Batch]) -> None:
                 for anchor, distance, place in zip(own, least.tolist(), places, strict=True):
                     if distance < anchor.distance:
                         anchor.distance = distance
-                        anchor.neighbour = take(batch.inputs, [rows[place]])
+                        anchor.neighbour = pytree.take(batch.inputs, [rows[place]])
         read += len(batch.keys)
         if read >= _POOL and 2 * sum(a.neighbour is None for a in anchors) <= len(anchors):
             return
@@ -147,15 +142,17 @@ def _no_outputs(data: TrainingSet, size: int) -> Tensor:
 def _read(data: TrainingSet, order: list[int], continuous: Sequence[bool]) -> Iterator[_Batch]:
     """Yield the user's own inputs, on the CPU. The network does not run."""
     for index, pair in zip(order, data.source.read(order), strict=True):
-        inputs, targets = with_tensors(pair, (x.detach().cpu() for x in tensors(pair)))
-        outputs, weight = _no_outputs(data, count(inputs)), data.source.weight(index)
+        inputs, targets = pytree.with_tensors(
+            pair, (x.detach().cpu() for x in pytree.tensors(pair))
+        )
+        outputs, weight = _no_outputs(data, pytree.count(inputs)), data.source.weight(index)
         aligned = data.likelihood.align(outputs, targets)
         counts = data.likelihood.counts(outputs, aligned).flatten(1)
         counts = counts if weight is None else counts * weight.cpu()
         if not len(rows := counts.any(1).nonzero()[:, 0]):
             continue
-        inputs = take(inputs, rows)
-        parts = list(zip(tensors(inputs), continuous, strict=True))
+        inputs = pytree.take(inputs, rows)
+        parts = list(zip(pytree.tensors(inputs), continuous, strict=True))
         shapes = tuple(x.shape[1:] for x, _ in parts)
         labels = data.likelihood.labels(aligned)[rows]
         hashes = hash_examples([x for x, averages in parts if not averages], labels, None)["data"]

@@ -15,17 +15,9 @@ from linlap import arrays
 from linlap.export.tracing import Traced, UntraceableError
 from linlap.laplace.predictive.glm import GLMPredictive
 from linlap.likelihoods.decisions import Guarantees, decide, warn_if_nothing_is_accepted
+from linlap.network import pytree
 from linlap.network.features import Recorder
-from linlap.network.inputs import (
-    Inputs,
-    example_of,
-    floating_like,
-    is_separable,
-    map_tensors,
-    take,
-    tensors,
-    with_tensors,
-)
+from linlap.network.pytree import Inputs
 from linlap.network.replicas import wrapped
 from linlap.network.signature import ON_ANY_DEVICE
 from linlap.prediction import Prediction
@@ -99,32 +91,34 @@ class PosteriorModule(nn.Module):
 
     def _trace(self, inputs: Inputs) -> None:
         glm, network = self._glm, self._glm.network
-        if not is_separable(inputs):
+        if not pytree.is_separable(inputs):
             raise UntraceableError(
                 "Graphs, sparse inputs and examples of different sizes cannot be traced."
             )
-        example = example_of(inputs, 3)
+        example = pytree.example_of(inputs, 3)
         named = self._by_name(example)
-        self._template = map_tensors(lambda _: Tensor, named)
+        self._template = pytree.map_tensors(lambda _: Tensor, named)
+        folding = glm.jacobian(example).forward.folding
 
         def call(model: nn.Module, leaves: list[Tensor]) -> list[Tensor]:
-            bound = inspect.BoundArguments(self._signature, with_tensors(named, leaves))
+            bound = inspect.BoundArguments(self._signature, pytree.with_tensors(named, leaves))
             layer = glm.feature_layer
             recorder = Recorder([layer.name] if layer else [])
-            with wrapped(dict(model.named_modules()), recorder.wrappers):
+            with wrapped(dict(model.named_modules()), folding.wrappers | recorder.wrappers):
                 outputs = network.pick_outputs(model(*bound.args, **bound.kwargs))
             features = layer.features(recorder, leaves, leaves[0].shape[0]) if layer else None
             return [outputs] if features is None else [features, outputs]
 
-        groups = [network.unflatten(glm.vectors)]
+        vectors = network.unflatten(glm.vectors)
+        groups = [{name: x * folding.gains.get(name, 1) for name, x in vectors.items()}]
         if glm.compression is not None:
             groups.append(glm.compression.parameters)
-        self.traced = Traced(network.module, call, tensors(named), groups)
+        self.traced = Traced(folding.copy_of(network), call, pytree.tensors(named), groups)
 
         # A trace sees neither no_grad nor a custom backward, and may not hold for a lone example.
-        expected = glm.linearise(take(example, [1]))
+        expected = glm.linearise(pytree.take(example, [1]))
         try:
-            found = self._linearise(tensors(take(named, [1])))
+            found = self._linearise(pytree.tensors(pytree.take(named, [1])))
             pairs = [(found.mean, expected.mean), (found.deviations, expected.deviations)]
             if found.gap is not None and expected.gap is not None and glm.compression:
                 pairs.append((found.mean + found.gap, expected.mean + expected.gap))
@@ -162,7 +156,7 @@ class PosteriorModule(nn.Module):
         inputs = self._prepared(inputs)
         leaves = self._leaves(inputs)
         if leaves is None:
-            return map_tensors(self._placed, self._summary(self._untraced(inputs)))
+            return pytree.map_tensors(self._placed, self._summary(self._untraced(inputs)))
         with self._settings():
             found = (self._glm.calibrated(self._linearise(part)) for part in self._parts(leaves))
             parts = [self._summary(_Whole(**vars(part), mixing=self.mixing)) for part in found]
@@ -185,7 +179,9 @@ class PosteriorModule(nn.Module):
 
     def _prepared(self, inputs: Inputs) -> Inputs:
         inputs = arrays.as_tensors(inputs, self._glm.columns.inputs)
-        return map_tensors(self._placed, floating_like(inputs, self._glm.network.example))
+        return pytree.map_tensors(
+            self._placed, pytree.floating_like(inputs, self._glm.network.example)
+        )
 
     def _placed(self, x: Tensor) -> Tensor:
         device, dtype = self.like.device, self.like.dtype if x.is_floating_point() else x.dtype
@@ -196,7 +192,7 @@ class PosteriorModule(nn.Module):
         if self.traced is None:
             return None
         named = self._by_name(inputs)
-        if map_tensors(lambda _: Tensor, named) != self._template:
+        if pytree.map_tensors(lambda _: Tensor, named) != self._template:
             return None
         leaves = _in_order(named, self._template)
         return leaves if self.traced.accepts(leaves) else None
@@ -208,7 +204,8 @@ class PosteriorModule(nn.Module):
         if torch.compiler.is_compiling() or leaves[0].shape[0] <= step:
             return [leaves]
         return [
-            take(leaves, slice(start, start + step)) for start in range(0, len(leaves[0]), step)
+            pytree.take(leaves, slice(start, start + step))
+            for start in range(0, len(leaves[0]), step)
         ]
 
     def _linearise(self, leaves: list[Tensor]) -> Prediction:

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from linlap.likelihoods.discrete import ClassDistribution
 from linlap.network.features import Recorder
-from linlap.network.inputs import Inputs
 from linlap.network.network import Network
+from linlap.network.pytree import Inputs
 from linlap.network.replicas import Wrappers, nested
 from linlap.prediction import Prediction
 from linlap.runtime import seeding

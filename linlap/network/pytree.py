@@ -1,4 +1,4 @@
-"""Batches of inputs: a tensor, or tuples, lists and dicts of them, with examples on axis 0.
+"""A batch as a pytree: a tensor, or tuples, lists and dicts of them, with examples on axis 0.
 
 A batch that cannot be cut along axis 0, such as graphs with their nodes joined, is `Joined`.
 """
