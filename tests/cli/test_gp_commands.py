@@ -190,6 +190,6 @@ def test_a_file_of_version_2_still_numbers_only_the_columns_that_hold_anything(r
     posterior.save("gp")
     Path("new.csv").write_text(",0.5,7\n,0.25,7\n")
     assert "no column named '1'" in run("gp", "predict", "gp", "new.csv", "--no-header", fails=True)
-    storage.write("gp", "gaussian process", 2, *storage.read("gp", "gaussian process", 3))
+    storage.write("gp", "gaussian process", 2, *storage.read("gp", "gaussian process", 3)[:2])
     rows = csv.DictReader(io.StringIO(run("gp", "predict", "gp", "new.csv", "--no-header")))
     assert [float(row["mean"]) for row in rows] == pytest.approx([0.5, 0.25], abs=0.01)

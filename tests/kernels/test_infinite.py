@@ -222,7 +222,7 @@ def test_a_kernel_that_only_float32_loses_is_fitted_in_float64():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: NNGP(-1), "hidden layers"),
+        (lambda: NNGP(-1), "depth must be a whole number"),
         (lambda: NNGP(1, "swoosh"), "activation must be"),
         (lambda: NNGP(1, nn.ReLU), "activation must be"),
         (lambda: NTK(1, "relu", -1.0), "must be positive"),

@@ -7,16 +7,16 @@ from linlap.runtime import devices
 import trained
 
 V1 = {"memory/memory.limit_in_bytes": 1000, "memory/memory.usage_in_bytes": 400}
-V2 = {"devices.max": 1000, "devices.current": 400}
+V2 = {"memory.max": 1000, "memory.current": 400}
 
 
 @pytest.mark.parametrize(
     ("groups", "files", "expected"),
     [
         ("0::/", V2, 600),
-        ("0::/", V2 | {"devices.max": "max"}, math.inf),
-        ("0::/", V2 | {"devices.current": 1001}, 0),
-        ("0::/", V2 | {"devices.stat": "anon 100\nactive_file 100\ninactive_file 200"}, 900),
+        ("0::/", V2 | {"memory.max": "max"}, math.inf),
+        ("0::/", V2 | {"memory.current": 1001}, 0),
+        ("0::/", V2 | {"memory.stat": "anon 100\nactive_file 100\ninactive_file 200"}, 900),
         ("0::/job/step", {"job/memory.max": 500, "job/memory.current": 450} | V2, 50),
         ("0::/job", {"job/memory.max": "max", "job/memory.current": 1} | V2, 600),
         ("5:cpu,cpuacct:/docker/1f\n4:memory:/docker/1f\n0::/", V1, 600),
