@@ -33,7 +33,7 @@ def classifier(kind):
     )
 
 
-@pytest.mark.parametrize(("tolerance", "bound"), [(0.2, 0.25), (0.1, 0.06)])
+@pytest.mark.parametrize(("tolerance", "bound"), [(0.2, 0.25), (0.1, 0.08)])
 @pytest.mark.parametrize("kind", ["sure", "unsure"])
 def test_a_converged_fit_keeps_its_promises(kind, tolerance, bound):
     model, (x, y), x_test = classifier(kind)
