@@ -18,3 +18,9 @@ def _docstring_examples(request: pytest.FixtureRequest) -> None:
     if isinstance(request.node, pytest.DoctestItem):
         request.getfixturevalue("doctest_namespace").update(torch=torch, nn=torch.nn, linlap=linlap)
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture
+def rough_joint_scores(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Group the anchors once, for tests that evaluate often and do not judge those scores."""
+    monkeypatch.setattr(linlap.joint, "_GROUPS", 1)

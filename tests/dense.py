@@ -1,6 +1,7 @@
 """Dense float64 answers, from plain autograd and torch's own losses. Nothing here uses linlap."""
 
 import copy
+import math
 
 import torch
 from torch.nn import functional as F
@@ -30,8 +31,12 @@ def batched_jacobian(model, names, inputs):
     def one(weights, x):
         return torch.func.functional_call(model, weights, x[None])[0]
 
-    parts = torch.func.vmap(torch.func.jacrev(one), (None, 0))(weights, inputs.double())
-    return model(inputs.double()), torch.cat([parts[name].flatten(2) for name in names], dim=2)
+    inputs = inputs.double() if inputs.is_floating_point() else inputs
+    outputs, parts = (
+        model(inputs),
+        torch.func.vmap(torch.func.jacrev(one), (None, 0))(weights, inputs),
+    )
+    return outputs, torch.cat([parts[name].reshape(*outputs.shape, -1) for name in names], dim=-1)
 
 
 def softmax_curvature(logits, matrix):
@@ -49,7 +54,8 @@ def curvature(outputs, matrix, loss):
 
 
 def covariance(curvature, precision):
-    return torch.linalg.inv(curvature + torch.diag(precision * torch.ones(len(curvature))))
+    hessian = curvature + torch.diag(precision * torch.ones(len(curvature)))
+    return torch.cholesky_inverse(torch.linalg.cholesky(hessian))
 
 
 def effective_dimension(curvature, precision):
@@ -67,10 +73,15 @@ def softmax_mode(matrix, offset, labels, precision, start=None):
     def loss(m):
         return F.cross_entropy(offset + matrix @ m, labels, reduction="sum") + precision @ m**2 / 2
 
-    for _ in range(50):
+    decrements = [0.0, 1.0]
+    for _ in range(200):
         gradient = torch.func.grad(loss)(mode)
-        step = covariance(softmax_curvature(offset + matrix @ mode, matrix), precision) @ gradient
-        if step @ gradient < 1e-9:
+        if decrements[-1] > decrements[-2] / 3:  # the Hessian is kept for as long as it serves
+            hessian = softmax_curvature(offset + matrix @ mode, matrix) + torch.diag(precision)
+            factor, decrements = torch.linalg.cholesky(hessian), [math.inf]
+        step = torch.cholesky_solve(gradient[:, None], factor)[:, 0]
+        decrements.append(float(step @ gradient))
+        if decrements[-1] < 1e-10:
             return mode
         while loss(mode - step) > loss(mode):
             step = step / 2

@@ -16,6 +16,8 @@ from linlap.likelihoods import Gaussian, Heteroscedastic
 
 import trained
 
+pytestmark = pytest.mark.usefixtures("rough_joint_scores")
+
 QUIET = {"progress": False}
 
 

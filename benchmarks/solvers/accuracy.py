@@ -2,7 +2,7 @@
 
     python -m benchmarks.solvers.accuracy
 
-The network, the data and the dense answers are those of tests/laplace/test_accuracy.py.
+The network, the data and the dense answers are those of tests/laplace/accuracy/test_accuracy.py.
 """
 
 import sys

@@ -1,10 +1,7 @@
 """Every command on a second device, which is simulated and so needs a process of its own."""
 
 import json
-import os
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +11,8 @@ import torch
 
 import linlap
 
-TESTS = Path(__file__).parents[1]
+import fresh
+
 NETWORK = """
 import torch
 from torch import nn
@@ -59,13 +57,7 @@ def test_every_command_runs_on_the_device_and_predicts_as_the_cpu_does(run):
     np.savez("held.npz", x=255 - pixels, y=np.arange(40) % 3)
     Path("device_net.py").write_text(NETWORK)
     Path("table.csv").write_text("x,y,noise\n" + "".join(f"{x},{x * x},1\n" for x in range(9)))
-    paths = os.pathsep.join([str(TESTS.parent), str(TESTS / "devices")])
-    done = subprocess.run(
-        [sys.executable, "-c", DRIVER, json.dumps(COMMANDS)],
-        env=os.environ | {"PYTHONPATH": paths},
-        capture_output=True,
-        text=True,
-    )
+    done = fresh.python("-c", DRIVER, json.dumps(COMMANDS))
     assert not done.returncode, done.stderr
     outcomes = json.loads(done.stdout.splitlines()[-1])
     failures = [f"{name}: {error}" for name, error in outcomes.items() if error]

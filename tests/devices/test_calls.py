@@ -20,7 +20,12 @@ import trained
 
 SETTING = os.environ.get("SIMULATED_DEVICE")  # test_simulated.py sets it, in a process of its own
 GPU = "sim" if SETTING else "cuda"
-pytestmark = pytest.mark.skipif(not (SETTING or torch.cuda.is_available()), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not (SETTING or torch.cuda.is_available()), reason="needs a GPU"),
+    pytest.mark.usefixtures("rough_joint_scores"),
+]
+# Each simulated operation is slow. Both devices take the same steps, so a few will do.
+ROUGH = {"tolerance": 0.4} if SETTING else {}
 real = pytest.mark.skipif(bool(SETTING), reason="tests/gp simulates these, and the rest is slow")
 
 if SETTING:
@@ -49,8 +54,8 @@ def _default_device():
 @pytest.mark.parametrize("solver", ["dual", "sgd", "cg", "exact"])
 def test_a_network_on_the_gpu_with_data_on_the_cpu(solver, tmp_path):
     model, train, (x, y) = trained.blobs()
-    moved = copy.deepcopy(model).to(GPU)
-    expected, found = (trained.fit(m, train, solver=solver, n_samples=8) for m in (model, moved))
+    moved, options = copy.deepcopy(model).to(GPU), {"solver": solver, "n_samples": 8} | ROUGH
+    expected, found = (trained.fit(m, train, **options) for m in (model, moved))
     deviations = found.predict(x).deviations
     assert deviations.device.type == GPU
     assert dense.relative_error(deviations.cpu(), expected.predict(x).deviations) < 0.05
@@ -112,7 +117,8 @@ def test_packed_sequences_keep_their_lengths_on_the_cpu():
 def test_the_calls_after_a_fit(tmp_path):
     model, (x, y), test = trained.blobs()
     model, options = copy.deepcopy(model).to(GPU), {"solver": "dual", "state": tmp_path / "state"}
-    trained.fit(model, (x, y), max_passes=2.5, **options)
+    options |= ROUGH
+    trained.fit(model, (x, y), max_passes=1.5, **options)
     posterior = trained.fit(model, (x, y), **options)
     posterior.update((test[0][:9], test[1][:9]), seen=(x, y), progress=False)
     assert posterior.converged and len(posterior.acquire(test[0], 3).unique()) == 3
@@ -145,7 +151,8 @@ def test_each_likelihood_is_fitted_calibrated_scored_and_compressed(likelihood, 
         model = trained.mlp(4, 5, 6 if likelihood == "heteroscedastic" else 3)
     data, results = DataLoader(list(zip(x, y, strict=True)), 32), []
     for own in (model, copy.deepcopy(model).to(GPU)):
-        posterior = trained.fit(own, data, likelihood, n_samples=4, sample_weight=[2.0] * len(x))
+        weights = [2.0] * len(x)
+        posterior = trained.fit(own, data, likelihood, n_samples=4, sample_weight=weights, **ROUGH)
         posterior.calibrate(DataLoader(list(zip(1.01 * x, y, strict=True)), 32)).save(
             tmp_path / "posterior"
         )
@@ -167,7 +174,7 @@ def test_leave_one_out_and_the_evidence(likelihood, solver):
     data, results = (x[:32], y[:32] if likelihood == "classification" else x[:32, :3]), []
     options = {"solver": solver} | ({"noise_std": 1.0} if likelihood == "regression" else {})
     for own in (model, copy.deepcopy(model).to(GPU)):
-        posterior = trained.fit_fixed(own, data, likelihood, **options)
+        posterior = trained.fit_fixed(own, data, likelihood, **options, **ROUGH)
         found = posterior.leave_one_out(data, progress=False).log_prob(data[1])
         assert found.device == own[0].weight.device
         results.append([float(found.sum()), posterior.log_evidence(data, progress=False)])

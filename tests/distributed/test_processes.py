@@ -1,10 +1,7 @@
 """Real processes under torchrun, on loopback."""
 
 import json
-import os
 import runpy
-import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +13,7 @@ from safetensors.torch import load_file
 import linlap
 
 import dense
+import fresh
 import processes
 import trained
 
@@ -24,16 +22,12 @@ JOBS = runpy.run_path(HERE / "jobs.py")
 
 
 def torchrun(size, *command):
-    paths = os.pathsep.join(map(str, (HERE.parent, HERE.parent.parent)))
-    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return subprocess.run(
-        [*launch, *meeting, *map(str, command)],
-        env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
+    launch = "-m", "torch.distributed.run", f"--nproc-per-node={size}", "--local-addr=127.0.0.1"
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    # A script's processes are forked. The command's start anew, as a user's do.
+    forking = () if command[0] == "-m" else ("--start-method=fork", "--run-path")
+    env = {"PYTHONPATH": str(HERE.parents[1]), "OMP_NUM_THREADS": "1"}
+    return fresh.python(*launch, *meeting, *forking, *command, env=env)
 
 
 @pytest.fixture(scope="module")

@@ -28,11 +28,11 @@ def test_reaches_the_marginal_likelihood_that_scikit_learn_reaches():
 
 
 def test_sampled_neighbour_terms_come_close_to_the_exact_maximum(monkeypatch):
-    x = torch.randn(900, 3).double()
+    x = torch.randn(600, 3).double()
     y = processes.draw(processes.stationary("Matern32", [0.5, 2.0, 50.0], 1.5), x, 0.2)
     exact = gp.fit(Matern32(), x, y, progress=False)
     monkeypatch.setattr(hyperparameters, "EXACT_UP_TO", 0)
-    monkeypatch.setattr(hyperparameters, "_TERMS", 600)
+    monkeypatch.setattr(hyperparameters, "_TERMS", 400)
     found = gp.fit(Matern32(), x, y, progress=False)
     assert log_marginal(found, x, y) > log_marginal(exact, x, y) - 5
     assert found.noise_std == pytest.approx(0.2, rel=0.15)

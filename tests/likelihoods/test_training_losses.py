@@ -11,6 +11,8 @@ from linlap.likelihoods import Bernoulli, Categorical, Gaussian
 import dense
 import trained
 
+pytestmark = pytest.mark.usefixtures("rough_joint_scores")
+
 torch.manual_seed(0)
 X, MODEL = torch.randn(24, 3), trained.mlp(3, 4, 3)
 LABELS, REAL, SHARES = torch.arange(24) % 3, torch.randn(24, 3), torch.rand(24, 3)

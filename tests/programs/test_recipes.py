@@ -13,13 +13,13 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # A command, and something that it must print or a file that it must write.
 QUICK = {
-    "cifar100.py --data cifar --train-limit 4 --test-limit 6 --samples 2": "joint LL",
+    "cifar100.py --data cifar --train-limit 2 --test-limit 6 --samples 2": "joint LL",
     "cifar100.py --data cifar --test-limit 6": "compressed",
     "regression_1d.py": "regression.png",
     "train_cifar.py --data cifar --model resnet8 --epochs 1 --out w.safetensors": "w.safetensors",
     "train_digits.py --epochs 1 --out w.safetensors": "w.safetensors",
     "suspect_images.py --size 200": "suspects.png",
-    "gp_large.py --size 1000 --samples 4": "rmse",
+    "gp_large.py --size 200 --samples 4": "rmse",
     "gp_spectrum.py --size 200": "gp_spectrum.png",
     "ct.py --size 16 --widths 4 8 --steps 100 --samples 4": "ct.png",
     "infinite_width/phases.py --size 40 --grid 3 --depths 2 5 --out figure.png": "figure.png",

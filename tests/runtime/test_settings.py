@@ -16,6 +16,8 @@ from linlap.files import storage
 
 import trained
 
+pytestmark = pytest.mark.usefixtures("rough_joint_scores")
+
 ATEN = torch.ops.aten
 
 

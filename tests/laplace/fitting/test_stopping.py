@@ -10,12 +10,20 @@ from torch import nn
 from torch.nn import functional as F
 
 import linlap
+from linlap.solvers import registry
 
 import dense
 import trained
 from trained import fit
 
 LARGE_JOB = {"solver": "dual", "tolerance": 0.2}
+
+
+def test_that_is_the_default_of_a_job_that_no_solver_finishes_in_seconds(monkeypatch):
+    monkeypatch.setattr(registry, "_NEGLIGIBLE_FLOPS", 0)
+    model, data, _ = trained.digits()
+    method = trained.prepared(trained.job(model, solver="dual"), data).method
+    assert {"solver": method.name, "tolerance": method.tolerance} == LARGE_JOB
 
 
 @cache
@@ -33,38 +41,42 @@ def classifier(kind):
     )
 
 
-@pytest.mark.parametrize(("tolerance", "bound"), [(0.2, 0.25), (0.1, 0.08)])
 @pytest.mark.parametrize("kind", ["sure", "unsure"])
-def test_a_converged_fit_keeps_its_promises(kind, tolerance, bound):
+def test_a_converged_fit_keeps_its_promises(kind):
     model, (x, y), x_test = classifier(kind)
-    posterior = fit(model, (x, y), n_samples=256, solver="dual", tolerance=tolerance)
-    assert posterior.converged
+    cases = [(LARGE_JOB, 0.25), ({"solver": "dual", "tolerance": 0.1}, 0.08)]
+    cases += [({"solver": "cg", "tolerance": 0.2}, 0.25)] if kind == "sure" else []
+    fits = [(fit(model, (x, y), n_samples=256, **options), bound) for options, bound in cases]
+    posterior = fits[0][0]  # all have the same shape of prior
     names, bias = list(posterior.weight_samples), model[-1].bias.detach()
     logits, matrix = dense.batched_jacobian(model, names, x)
     mean, at_test = dense.batched_jacobian(model, names, x_test)
     curvature = dense.softmax_curvature(logits, matrix)
     shape = dense.prior_precision(posterior) / posterior.prior_precision
     alpha = dense.softmax_fixed_point(curvature, matrix, bias, y, shape, posterior.prior_precision)
-    assert abs(math.log(posterior.prior_precision / alpha)) < bound
-
-    found, covariance = posterior.predict(x_test), dense.covariance(curvature, alpha * shape)
-    ratios = found.variance / dense.variance(at_test, covariance)
-    assert abs(float(ratios.log().mean())) < bound
-
-    # The same rule, on the dense posterior and the dense mode.
+    covariance = dense.covariance(curvature, alpha * shape)
     draws = torch.randn(1024, len(shape)).double() @ torch.linalg.cholesky(covariance).T
     linear = bias + at_test @ dense.softmax_mode(matrix, bias, y, alpha * shape)
     deviations = torch.einsum("ndp,kp->knd", at_test, draws)
-    expected = replace(found, deviations=deviations.float(), gap=(linear - mean).float())
-    assert float((found.probs - expected.probs).abs().sum(1).mean()) / 2 < 0.01
+
+    for posterior, bound in fits:
+        assert posterior.converged
+        assert abs(math.log(posterior.prior_precision / alpha)) < bound
+        found = posterior.predict(x_test)
+        ratios = found.variance / dense.variance(at_test, covariance)
+        assert abs(float(ratios.log().mean())) < bound
+        # The same rule, on the dense posterior and the dense mode.
+        expected = replace(found, deviations=deviations.float(), gap=(linear - mean).float())
+        assert float((found.probs - expected.probs).abs().sum(1).mean()) / 2 < 0.01
 
 
-@pytest.mark.parametrize("prior", ["g", "isotropic"])
-def test_a_converged_regression_keeps_its_promises(prior):
+@pytest.mark.parametrize(("prior", "solver"), [("g", "dual"), ("isotropic", "dual"), ("g", "cg")])
+def test_a_converged_regression_keeps_its_promises(prior, solver):
     x = torch.randn(700, 8)
     y = x[:, :2].sin() * x[:, 2:4] + 0.2 * torch.randn(700, 2)
     model = trained.train(trained.mlp(8, 30, 2), x[:500], y[:500], F.mse_loss)
-    posterior = fit(model, (x[:500], y[:500]), "regression", prior=prior, **LARGE_JOB)
+    options = LARGE_JOB | {"prior": prior, "solver": solver}
+    posterior = fit(model, (x[:500], y[:500]), "regression", **options)
     assert posterior.converged
     matrix, at_test = dense.batched_jacobian(model, list(posterior.weight_samples), x)[1].split(500)
     found, targets = dense.prior_precision(posterior), dense.centred(model, x[:500], y[:500])

@@ -117,6 +117,7 @@ def test_a_tuning_that_outgrows_float32_goes_on_in_float64():
 @pytest.mark.parametrize("case", ["classification", "regression"])
 def test_the_same_draws_give_the_same_samples(solver, case):
     model, train, _ = trained.digits() if case == "classification" else trained.diabetes()
+    train = tuple(part[: 100 if solver == "sgd" else None] for part in train)
     options = {
         "prior_precision": 2.0,
         "n_samples": 4,

@@ -1,6 +1,5 @@
 """Each likelihood and layout of outputs, against the Hessian of torch's own loss."""
 
-import subprocess
 import sys
 
 import pytest
@@ -12,10 +11,14 @@ import linlap
 from linlap.likelihoods import Categorical, Gaussian, Heteroscedastic
 
 import dense
+import fresh
 import trained
 from trained import fit, fit_fixed, mlp
 
-pytestmark = pytest.mark.filterwarnings("ignore:The network is near chance")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The network is near chance"),
+    pytest.mark.usefixtures("rough_joint_scores"),
+]
 
 
 class Reshaped(nn.Module):
@@ -146,7 +149,7 @@ def test_evidence_with_several_labels_an_example(kind, solver):
         model, y, likelihood = mlp(3, 4, 2), (scores[..., 0] > 0).long(), "binary"
         trained.train(model, x, y.float(), F.binary_cross_entropy_with_logits, 40)
     posterior = fit(model, (x, y), likelihood, prior="isotropic", solver=solver, n_samples=128)
-    logits, matrix = dense.jacobian(model, list(posterior.prior_std), x)
+    logits, matrix = dense.batched_jacobian(model, list(posterior.prior_std), x)
     bias = [*model.parameters()][-1].detach().view(logits.shape[1:]).expand_as(logits)
     if kind == "multi-label":
         logits, matrix, bias = (torch.stack([0 * v, v], dim=2) for v in (logits, matrix, bias))
@@ -211,6 +214,6 @@ print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 2**2
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident memory")
 @pytest.mark.parametrize("case", ["head", "image"])
 def test_many_outputs_stay_under_two_gibibytes(case):
-    done = subprocess.run([sys.executable, "-c", MEMORY, case], capture_output=True, text=True)
+    done = fresh.python("-c", MEMORY, case)
     assert done.returncode == 0, done.stderr
     assert float(done.stdout) < 2

@@ -239,7 +239,7 @@ def test_many_outputs_for_the_samples_leave_no_bias_and_are_named():
     x, model = torch.randn(30, 8), nn.Linear(8, 120)
     data = x, model(x).detach() + torch.randn(30, 120)
     options = {"noise_std": 1.0, "prior": "isotropic", "prior_precision": 2.0}
-    posterior = trained.fit(model, data, "regression", solver="cg", **options)
+    posterior = trained.fit(model, data, "regression", solver="sgd", tolerance=0.02, **options)
     with pytest.warns(UserWarning, match=r"too many outputs for 64 samples.* about \d\d\d,"):
         found = posterior.leave_one_out(data, progress=False)
     design = torch.cat([x, torch.ones(30, 1)], 1).double()

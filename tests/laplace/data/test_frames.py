@@ -15,6 +15,8 @@ import dense
 import trained
 from trained import fit, fit_fixed
 
+pytestmark = pytest.mark.usefixtures("rough_joint_scores")
+
 
 def frame(x):
     return pd.DataFrame(x.numpy(), index=range(len(x), 0, -1), columns=list("abcd"))
@@ -93,7 +95,7 @@ def test_each_series_of_a_forecast_has_its_own_noise(solver):
     y = torch.stack([x, x.sin(), x / 2], 1) + noise * torch.randn(60, 3, 2)
     model = trained.train(nn.Sequential(nn.Linear(2, 6), nn.Unflatten(1, (3, 2))), x, y, F.mse_loss)
     posterior = fit(model, (x, y), "regression", solver=solver, prior="isotropic", n_samples=128)
-    matrix = dense.jacobian(model, list(posterior.prior_std), x)[1].flatten(0, 1)
+    matrix = dense.batched_jacobian(model, list(posterior.prior_std), x)[1].flatten(0, 1)
     targets, one = dense.centred(model, x, y).flatten(0, 1), torch.ones(2).double()
     expected = dense.regression_fixed_point(matrix, targets, torch.zeros(18).long(), one[:1], one)
     assert posterior.noise_std.tolist() == pytest.approx(expected[1].tolist(), rel=0.05)
@@ -119,8 +121,9 @@ def test_a_state_refuses_another_function_and_other_labels(tmp_path):
 
 @pytest.mark.parametrize("solver", ["exact", "dual", "cg", "sgd"])
 def test_budgets_of_less_than_a_pass_add_up(solver, tmp_path):
-    model, _, train = trained.blobs()  # with more rows than weights, which `dual` sketches first
+    model, train, _ = trained.blobs()  # with more rows than weights, which `dual` sketches first
     options = {"solver": solver, "n_samples": 4, "weights": "last_layer", "tolerance": 0.2}
+    options["predictive"] = "laplace"  # or each call would choose a rule
     whole = fit(model, train, **options)
     with warnings.catch_warnings(action="ignore", category=linlap.ConvergenceWarning):
         for _ in range(round(3 * whole.history[-1].passes)):

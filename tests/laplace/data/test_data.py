@@ -12,6 +12,8 @@ import linlap
 import trained
 from trained import fit_fixed
 
+pytestmark = pytest.mark.usefixtures("rough_joint_scores")
+
 
 class Stream(data.IterableDataset):
     def __init__(self, x, y):

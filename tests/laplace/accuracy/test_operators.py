@@ -53,7 +53,7 @@ def test_samples_have_the_dense_covariance(name, solver, examples):
     model, x, y = small_problem(examples, name)
     options = {"prior": "isotropic", "prior_precision": 20.0, "n_samples": 400, "solver": solver}
     posterior = fit(model, (x, y), Gaussian(0.5, operator=OPERATORS[name]), **options)
-    matrix = dense.jacobian(model, list(posterior.weight_samples), x)[1]
+    matrix = dense.batched_jacobian(model, list(posterior.weight_samples), x)[1]
     rows = dense_rows(OPERATORS[name], matrix)
     covariance = dense.covariance(rows.T @ rows / 0.25, 20.0)
     prediction = posterior.predict(x)
@@ -85,7 +85,9 @@ def test_a_tuned_ct_fit_matches_the_dense_posterior(solver):
     assert posterior.converged
     assert posterior.prior_precision == pytest.approx(float(alpha), rel=0.15)
     assert posterior.noise_std == pytest.approx(float(noise), rel=0.06 if solver == "cg" else 0.05)
-    expected = dense.variance(matrix, dense.covariance(rows.T @ rows / noise**2, alpha))
+    # By Woodbury's identity, as the measurements are far fewer than the weights.
+    explained = dense.variance(matrix @ rows.T, dense.covariance(rows @ rows.T, alpha * noise**2))
+    expected = (matrix.square().sum(-1) - explained) / alpha
     assert dense.median_error(posterior.predict(rough).variance, expected) < 0.12
 
 

@@ -3,10 +3,7 @@
 import copy
 import os
 import signal
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +16,7 @@ from linlap import models
 from linlap.files import storage
 
 import dense
+import fresh
 import trained
 from trained import fit, fit_fixed
 
@@ -220,9 +218,8 @@ def test_the_model_and_the_random_state_are_left_as_found():
 def test_the_seed_fixes_the_posterior(solver):
     def samples(seed):
         torch.rand(seed + 1)
-        return dense.flat(
-            fit(*trained.blobs()[:2], solver=solver, seed=seed, n_samples=8).weight_samples
-        )
+        options = {"solver": solver, "seed": seed, "n_samples": 8, "tolerance": 0.4}
+        return dense.flat(fit(*trained.blobs()[:2], **options).weight_samples)
 
     assert torch.equal(samples(1), samples(1))
     assert dense.relative_error(samples(2), samples(1)) > 0.5
@@ -322,11 +319,7 @@ trained.fit(*trained.blobs()[:2], solver="dual", state=sys.argv[1])
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
 def test_a_killed_fit_goes_on_to_the_same_result(name, tmp_path):
     state, number = tmp_path / "state", getattr(signal, name)
-    killed = subprocess.run(
-        [sys.executable, "-c", KILLED, state, str(int(number))],
-        cwd=Path(trained.__file__).parent,
-        capture_output=True,
-    )
+    killed = fresh.python("-c", KILLED, state, int(number))
     assert killed.returncode == -number, killed.stderr
     assert storage.read(state, "fit state", 6)[1]["state"]["spent"][0] >= 1
     whole = fit(*trained.blobs()[:2], solver="dual")

@@ -12,7 +12,10 @@ from linlap.data.sources import open_source
 import dense
 import trained
 
-pytestmark = pytest.mark.filterwarnings("ignore:The network is near chance")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The network is near chance"),
+    pytest.mark.usefixtures("rough_joint_scores"),
+]
 
 
 def dense_dimension(model, singles, call=lambda model, x: model(x[None])):

@@ -126,7 +126,7 @@ def test_an_adapters_probed_curvature_gives_the_dense_variances_and_fixed_point(
     model, ids = Logits(adapted(tiny("causal"))), torch.randint(30, (12, 5))
     posterior = fit(model, (ids, ids), Tokens(shift=True, probes=24), n_samples=512)
     names = list(posterior.prior_std)
-    logits, matrix = dense.jacobian(model, names, ids)
+    logits, matrix = dense.batched_jacobian(model, names, ids)
     matrix = matrix.view(12, 5, 30, -1)
     curvature = dense.softmax_curvature(
         logits.view(12, 5, 30)[:, :-1].flatten(0, 1), matrix[:, :-1].flatten(0, 1)

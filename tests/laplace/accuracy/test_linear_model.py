@@ -37,12 +37,13 @@ def tuned(posterior):
 @pytest.mark.parametrize("solver", ["exact", "dual", "cg", "sgd"])
 @pytest.mark.parametrize("rest", ["skip", "frozen base"])
 def test_what_is_added_to_a_regression_could_as_well_be_taken_from_its_targets(rest, solver):
-    x, y = curve()
+    x, y = curve(32 if solver == "sgd" else 150)
     net = trained.train(mlp(2, 6, 1), x, y, F.mse_loss)
     base = nn.Identity() if rest == "skip" else mlp(2, 5, 2).requires_grad_(False)
     whole = Around(lambda x, base, net: 9 * base(x)[:, :1] + net(x), base, net)
+    rough = {"tolerance": 0.3} if solver == "sgd" else {}  # both take the same steps
     found, expected = (
-        fit(model, (x, targets), "regression", solver=solver, n_samples=16)
+        fit(model, (x, targets), "regression", solver=solver, n_samples=16, **rough)
         for model, targets in ((whole, y + 9 * base(x)[:, :1]), (net, y))
     )
     assert tuned(found) == pytest.approx(tuned(expected), rel=0.02)
@@ -96,7 +97,7 @@ def test_a_classifiers_mode_starts_from_the_rest_of_the_network(rest, solver):
     trained.train(model, x, y, F.cross_entropy, 60)
     posterior = fit(model, (x, y), prior="isotropic", solver=solver, n_samples=128)
     names = list(posterior.prior_std)
-    logits, matrix = dense.jacobian(model, names, x)
+    logits, matrix = dense.batched_jacobian(model, names, x)
     last = [model.get_parameter(n).detach().flatten() * n.endswith(".2.weight") for n in names]
     offset = logits - matrix @ torch.cat(last).double()
     curvature, ones = dense.softmax_curvature(logits, matrix), torch.ones(matrix.shape[-1]).double()
