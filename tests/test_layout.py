@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -79,13 +80,32 @@ def module_aliases(package):
 def test_no_module_imports_from_a_row_above_it():
     table = (ROOT / "docs/contributing.md").read_text(encoding="utf-8").split("\n## ")[1]
     cells = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
-    rows = {name: row for row, cell in enumerate(cells) for name in re.findall(r"`(\w+)", cell)}
+    places = (
+        (name, row) for row, cell in enumerate(cells) for name in re.findall(r"`([\w/]+)", cell)
+    )
+    rows = {"linlap." + name.strip("/").replace("/", "."): row for name, row in places}
+    rows["linlap"] = 0  # which is at the edge, with the commands
+    assert {".".join(name.split(".")[:2]) for name in PACKAGE} - rows.keys() == {"linlap.__main__"}
 
-    def row(module):  # `linlap` itself is at the edge, with the commands
-        return 0 if module in ("linlap", "linlap.__main__") else rows[module.split(".")[1]]
+    def row(module):
+        return rows[module] if module in rows else row(module.rpartition(".")[0])
 
     pairs = [(name, other) for name, tree in PACKAGE.items() for other in imported(tree, PACKAGE)]
     assert not [(name, other) for name, other in pairs if row(other) < row(name)]
+
+
+@pytest.mark.parametrize("top", ["linlap", "tests", "recipes", "benchmarks"])
+def test_no_folder_is_crowded(top):
+    counts = Counter(file.parent for file in (ROOT / top).rglob("*.py"))
+    assert max(counts.values()) <= 18, counts.most_common(1)
+
+
+def test_the_files_that_the_page_names_exist():
+    page = (ROOT / "docs/contributing.md").read_text(encoding="utf-8")
+    names = re.findall(r"`([\w/]+\.py)`", page)
+    assert names and not [
+        x for x in names if not any((ROOT / top / x).exists() for top in ("", "linlap"))
+    ]
 
 
 @pytest.mark.parametrize("faults", [circle, private_reads, module_aliases])

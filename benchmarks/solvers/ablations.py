@@ -58,7 +58,7 @@ torch.manual_seed(0)
 x = torch.randn(args.points, 8)
 y = x[:, :1].sin() + x[:, 1:2] * x[:, 2:3] + 0.05 * torch.randn(len(x), 1)
 model = mlp(x, y, [8, 56, 56, 1], 3000, 3e-3)
-compare("Deflation", patch.object(deflation, "rank", lambda *_: 0), model, x, y)
+compare("Deflation", patch.object(deflation, "rank", lambda *_, **__: 0), model, x, y)
 
 data = resnets.images(args, "train", args.images)
 compare("Kept rows", patch.object(dense_rows, "_MOST_BYTES", 0), resnets.network(args), *data)
