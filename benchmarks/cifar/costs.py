@@ -6,7 +6,6 @@ python -m benchmarks.cifar.costs --data data/cifar100
 import argparse
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,17 +13,16 @@ import torch
 import linlap
 from linlap import models
 
-from benchmarks.cifar import peers
+from benchmarks.cifar import peers, resnets
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--data", type=Path, default=Path("data/cifar100"))
-parser.add_argument("--checkpoint", default="checkpoints/resnet20-cifar100.safetensors")
-parser.add_argument("--images", type=int, default=5000, help="for the last layer; 200 or more")
+resnets.add_arguments(parser)
+parser.add_argument("--images", type=int, default=5000, help="use at most this many for any job")
 args = parser.parse_args()
 
-model = linlap.load_checkpoint(models.resnet20(), args.checkpoint).eval()
-x, y = models.cifar_data(args.data, "train", round(1.05 * args.images))
-x_test, y_test = models.cifar_data(args.data, "test", 2000)
+model = resnets.network(args)
+x, y = resnets.images(args, "train", round(1.05 * args.images))
+x_test, y_test = resnets.images(args, "test", min(2000, args.images))
 
 
 def seconds(function: Callable, *arguments: Any, **options: Any) -> tuple[Any, float]:
@@ -51,12 +49,13 @@ def fit(count: int, **options: Any) -> linlap.Posterior:
 
 
 forward_seconds()
-first = timed("200 images, fixed precision", 200, fit, 200, prior_precision=5.0, n_samples=32)
+n, few = args.images, min(200, args.images)
+first = timed(f"{few} images, fixed precision", few, fit, few, prior_precision=5.0, n_samples=32)
 first.predict(x_test[:64])  # the first call picks its strategies
-timed("predict, 32 samples", 256, lambda: first.predict(x_test[:256]).probs)
+timed("predict, 32 samples", len(x_test[:256]), lambda: first.predict(x_test[:256]).probs)
 timed(
     "evaluate, no views",
-    256,
+    len(x_test[:256]),
     linlap.evaluate,
     first,
     (x_test[:256], y_test[:256]),
@@ -64,7 +63,6 @@ timed(
     progress=False,
 )
 
-n = args.images
 seen, new = (x[:n], y[:n]), (x[n:], y[n:])
 last = timed(f"last layer, fit of {n:,}", n, fit, n, weights="last_layer")
 theirs = timed("laplace-torch's, fit", n, peers.last_layer, model, seen)
@@ -77,7 +75,7 @@ for name, predict in (("last layer", last.predict), ("laplace-torch's", theirs))
         print(f"  {key}: {result.linlap[key]}; the plain network's: {result.plain[key]}")
 timed("last layer, 5% more data", n, last.update, new, seen=seen, progress=False)
 
-(x, y), model = models.digits_data()[0], models.digits_resnet(trained=True)
+(x, y), model = (part[:n] for part in models.digits_data()[0]), models.digits_resnet(trained=True)
 old = round(len(x) / 1.05)
 whole, posterior = seconds(fit, len(x), n_samples=32)[1], fit(old, n_samples=32)
 spent = seconds(posterior.update, (x[old:], y[old:]), seen=(x[:old], y[:old]), progress=False)[1]

@@ -116,7 +116,7 @@ def ella(model: nn.Module, train: Data, held_out: Data, images: int) -> Predicto
     It sees only some of the training images, as its authors' early stopping has it.
     """
     _freeze_norms(model)
-    peer = ELLA(model, "classification", min(1000, images), 20, backend=_OneOutput)
+    peer = ELLA(model, "classification", min(1000, images, len(train[0])), 20, backend=_OneOutput)
     peer.fit(_loader(train, images))
     # The search would compute the same features again for each of its candidates.
     compute, known = peer._features, {}

@@ -24,7 +24,7 @@ RUNS = [
         f"cifar.unfamiliar {STORED}": "| MNIST |",
     },
     {"cifar.unfamiliar --zoo data": "| Mean |"},
-    {"cifar.costs --images 200": "of a new fit"},
+    {f"cifar.costs {TINY} --images 20": "of a new fit"},
     {"cifar.fast_path --limit 4": "times faster"},
     {f"cifar.last_layer {TINY} --limit 40": "plain network"},
     {f"cifar.stages {TINY} --limit 50 --passes 0.5 --stages 1": "plain network"},
