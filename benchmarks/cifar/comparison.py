@@ -23,6 +23,7 @@ from linlap import Prediction, calibration, joint, metrics, plots, robustness, s
 from linlap.calibration import tuning
 from linlap.laplace.posterior import predictive_of
 from linlap.metrics import Score
+from linlap.metrics.evaluation import format_table
 
 from benchmarks.cifar import peers, resnets
 from benchmarks.cifar.stored import Predictor, Stored
@@ -119,13 +120,13 @@ def lead(ours: list[Tensor], theirs: list[Tensor]) -> list[Score]:
 def show(title: str, results: dict[str, tuple[dict[str, Score], list[Tensor]]]) -> None:
     plain = results["plain"][0]
     rows = [[name, *map(str, row.values())] for name, (row, _) in results.items()]
-    print(metrics.format_table([[title, *plain], *rows]), end="\n\n")
+    print(format_table([[title, *plain], *rows]), end="\n\n")
     rows = [["", "NLL / plain", "joint 5", "views 5", "linlap's lead: LL", "joint 5", "views 5"]]
     for name, (row, tables) in results.items():
         ours = results.get("linlap" + "".join(name.partition(",")[1:])) or results["linlap, nll"]
         ratios = (f"{row[key] / plain[key]:.3f}" for key in ("nll", "joint 5", "views 5"))
         rows.append([name, *ratios, *map(str, lead(ours[1], tables))])
-    print(metrics.format_table(rows), end="\n\n", flush=True)
+    print(format_table(rows), end="\n\n", flush=True)
 
 
 others = [method for method in args.methods if method != "linlap"]

@@ -20,6 +20,7 @@ from torch import Tensor
 
 import linlap
 from linlap import Prediction, metrics, shifts
+from linlap.metrics.evaluation import format_table
 
 from benchmarks.cifar import resnets
 from benchmarks.cifar.stored import PIECE, Predictor, Stored
@@ -102,4 +103,4 @@ for directions in args.directions:
     }
     costs = cost(partial(probs, light.predict)), cost(exported(light))
     rows.append([f"directions={directions}", *costs, *scores(found, full)])
-print(posterior, f"{len(x):,} test images", metrics.format_table(rows), sep="\n")
+print(posterior, f"{len(x):,} test images", format_table(rows), sep="\n")

@@ -11,6 +11,7 @@ import torch
 
 import linlap
 from linlap import metrics
+from linlap.metrics.evaluation import format_table
 
 from benchmarks.cifar import peers, resnets
 from benchmarks.timing import seconds_per_image
@@ -41,4 +42,4 @@ for name, fit in (("linlap", ours), ("laplace-torch", partial(peers.last_layer, 
     result = metrics.score(predict(x_test), y_test)
     rows.append([name, f"{passes:.1f}", *(str(result.linlap[key]) for key in names)])
 rows.append(["plain network", "", *(str(result.plain[key]) for key in names)])
-print(metrics.format_table(rows))
+print(format_table(rows))

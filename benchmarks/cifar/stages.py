@@ -15,6 +15,7 @@ import torch
 
 import linlap
 from linlap import metrics
+from linlap.metrics.evaluation import format_table
 
 from benchmarks.cifar import resnets
 from benchmarks.timing import forward_passes
@@ -56,4 +57,4 @@ for stage in range(1, args.stages + 1):
     if posterior.converged:
         break
 plain = (str(before.plain[name]) for name in ("nll", "ece", "joint_ll_5"))
-print(metrics.format_table([*rows, ["plain network", "", "", *plain, ""]]))
+print(format_table([*rows, ["plain network", "", "", *plain, ""]]))

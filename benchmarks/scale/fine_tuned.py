@@ -20,6 +20,7 @@ from torch.nn import functional as F
 import linlap
 from linlap import metrics, models, robustness
 from linlap.files import storage
+from linlap.metrics.evaluation import format_table
 
 from benchmarks.timing import peak_gib, seconds_per_image
 
@@ -112,4 +113,4 @@ for name, choice in choices.items():
     rows = json.loads(path.read_text())
     table = {"plain network": rows["plain"]} | table | {name: rows["own"]}
 lines = [[name, *row.values()] for name, row in table.items()]
-print(metrics.format_table([["", *table["plain network"]], *lines]))
+print(format_table([["", *table["plain network"]], *lines]))

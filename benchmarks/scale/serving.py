@@ -17,6 +17,7 @@ from torch import Tensor
 
 import linlap
 from linlap import metrics, models, shifts
+from linlap.metrics.evaluation import format_table
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--device", default="cpu")
@@ -76,4 +77,4 @@ for number, module in zip(args.directions, light, strict=True):
     rows.append([f"{number} directions", *costs(module), *scores(module.predict)])
 rows.append([f"all {posterior.n_samples} samples", *costs(full), *scores(full.predict)])
 rows.append(["posterior.predict", *costs(lambda x: posterior.predict(x).probs), "", "", "", ""])
-print(posterior, f"{len(x):,} images on {args.device}", metrics.format_table(rows), sep="\n")
+print(posterior, f"{len(x):,} images on {args.device}", format_table(rows), sep="\n")
