@@ -167,3 +167,12 @@ def test_with_much_data_the_default_has_the_tails_of_the_noise(dof, least, most)
     posterior = trained.fit(model, (x, y), "regression")
     assert least <= posterior.predict(x[:2]).dof <= most
     assert 1 < posterior.temperature < 1.06
+
+
+def test_a_linear_model_keeps_its_normal_errors_after_an_update():
+    x, model = torch.randn(22, 4), nn.Linear(4, 1)
+    y = model(x).detach() + 0.1 * torch.randn(22, 1)
+    posterior = linlap.fit(model, (x[:20], y[:20]), "regression", progress=False)
+    before = posterior.predict(x).dof
+    posterior.update((x[20:], y[20:]), seen=(x[:20], y[:20]), progress=False)
+    assert posterior.predict(x).dof == before > 1000 and posterior.temperature == 1

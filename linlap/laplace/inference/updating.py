@@ -56,7 +56,9 @@ class Continuation:
         source = ChainedSource(self._seen(seen), added)
         weight = source.joined_weights(fit.row_weights, read_weights(sample_weight, added.n_rows))
         free = {"solver": "auto", "tolerance": None} if fit.provenance.automatic else {}
-        setup, prior = self._prepare(source, {"origin": (self.learnt, [])}, weight, **free)
+        parts = {} if self.learnt is None else job.network.unflatten(self.learnt)
+        origin = self.learnt, [name for name, values in parts.items() if values.any()]
+        setup, prior = self._prepare(source, {"origin": origin}, weight, **free)
         start = None if self.mode is None else self.mode / self.prior_std
         columns, separate = [self.samples / self.prior_std], job.likelihood.classifies
         if not separate:
