@@ -16,13 +16,6 @@ __all__ = ["GPRegressor", "Posterior", "Thompson", "class_targets", "fit", "load
 def __getattr__(name: str) -> Any:
     if name != "GPRegressor":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        from linlap.gp.estimator import GPRegressor  # scikit-learn is optional, and slow to import
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != "sklearn":
-            raise
-        raise ModuleNotFoundError(
-            "gp.GPRegressor needs scikit-learn. Run `pip install scikit-learn`, or use gp.fit.",
-            name="sklearn",
-        ) from error
+    from linlap.gp.estimator import GPRegressor  # scikit-learn is slow to import
+
     return GPRegressor

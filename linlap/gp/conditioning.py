@@ -23,7 +23,7 @@ _NOISE_FLOOR = 1e-10
 _ORDERS_PER_CALL = 2**32  # more than any call has passes
 _ENTRY_FLOPS = 30  # for an entry of K, besides three for each number in a point
 _COSTLY_ENTRY_FLOPS = 640  # for a kernel with no random features, such as a deep network's
-# A faster solver may take this much: enough for CG on a million points. Past that a pass takes
+# A faster solver may take this much: enough for CG on 600,000 points. Past that a pass takes
 # hours on a CPU, and the dual solver has an answer within its first.
 _SPARE_BYTES = 8e9
 # A pass on one typical core: seconds for each entry, and for each point. A GPU is this much faster.

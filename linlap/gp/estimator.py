@@ -44,6 +44,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any) -> "GPRegressor":
+        """Fit to the rows of X and their targets, and return this estimator."""
         self._columns, y_columns = names_of(X), names_of(y)
         X, y = validate_data(
             self, _on_host(X), _on_host(y), multi_output=True, y_numeric=True, dtype=np.float64

@@ -85,14 +85,17 @@ class Posterior:
 
     @property
     def n_samples(self) -> int:
+        """How many functions were drawn from the posterior, as `gp.fit` was told."""
         return self._settings.n_samples
 
     @property
     def solver(self) -> str:
+        """The name of the solver that was used, also if `"auto"` chose it."""
         return self._solution.solver
 
     @property
     def converged(self) -> bool:
+        """Whether the solve reached its tolerance before its budget ran out."""
         return self._solution.shortfall is None
 
     @property

@@ -37,7 +37,8 @@ class Thompson:
         bounds: A (low, high) pair for each input.
         kernel: As for `gp.fit`. The default is a Matern 5/2 kernel that is learnt.
         seed: Fixes every random draw.
-        **options: Those of `gp.fit`, such as `noise_std`, `solver` and `max_minutes`.
+        **options: Those of `gp.fit`, such as `noise_std`, `solver` and `max_minutes`. The
+            number of samples is not among them, since each `ask` gives it.
 
     Attributes:
         x: The points that have been told so far.
@@ -57,6 +58,8 @@ class Thompson:
             raise ValueError(
                 f"bounds must have a (low, high) pair for each input; got {box.tolist()}."
             )
+        if "n_samples" in options:
+            raise ValueError("Thompson draws a sample for each proposal. Pass their number to ask.")
         self.posterior: Posterior | None = None  # the one that the last `ask` drew from
         self.x, self.y = box.new_empty(0, len(box)), box.new_empty(0)
         self._box, self._seed, self._asked = box, seed, 0

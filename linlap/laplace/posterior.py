@@ -391,7 +391,7 @@ class Posterior:
         return self
 
     def save(self, path: str | Path) -> None:
-        """Write one safetensors file. The network's own weights are not in it."""
+        """Write one safetensors file. Of the network's own weights it holds only the last ones."""
         serialisation.write(path, predictive_of(self), self._fit, self.notes)
 
 

@@ -48,6 +48,7 @@ def test_a_seed_fixes_the_points_and_each_ask_draws_new_ones():
     [
         (lambda: gp.Thompson([(1.0, 0.0)]), "low, high"),
         (lambda: gp.Thompson(BOX, solver="lu"), "solver must be"),
+        (lambda: gp.Thompson(BOX, n_samples=8), "to ask"),
         (lambda: gp.Thompson(BOX).tell([[0.0, 150.0]], [float("nan")]), "NaN"),
         (lambda: gp.Thompson(BOX).tell([[0.0]], [1.0]), "same columns"),
         (lambda: gp.Thompson(BOX).ask(0), "at least 1"),
