@@ -22,10 +22,12 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from scipy.stats import beta
+from torch import Tensor
 
 from linlap import robustness
 from linlap.metrics import Evaluation
-from linlap.metrics.scoring import LEVELS
+from linlap.metrics.scoring import BINS, LEVELS
 
 __all__ = [
     "coverage",
@@ -43,8 +45,14 @@ _STYLES: dict[str, dict[str, Any]] = {
     "linlap": {"label": "linlap", "color": "#0072b2"},
     "control": {"label": "noise control", "color": "#e69f00", "linestyle": "--"},
     "mutual information": {"label": "linlap, mutual information", "color": "#009e73"},
+    "unfamiliar": {"label": "linlap, unfamiliar", "color": "#000000"},
+    "scaled": {"label": "temperature scaling", "color": "#cc79a7", "linestyle": "--"},
+    "energy": {"label": "plain network, energy", "color": "#d55e00", "linestyle": "--"},
+    "neighbour": {"label": "nearest neighbour", "color": "#e69f00", "linestyle": "--"},
 }
 _GROUPS = 10  # of examples with about the same predicted deviation
+_BIN_TARGETS = 20  # the fewest in a bin of the reliability diagram, on average
+_INTERVAL = 0.95  # the level of its bars
 _SHIFT_UNITS = {"noise": "noise / the images' standard deviation", "blur": "blur, pixels"}
 
 
@@ -59,30 +67,37 @@ def _axes(axes: Axes | None, title: str, x: str, y: str) -> Axes:
     return axes
 
 
-def _with_legend(axes: Axes, title: str | None = None) -> Axes:
-    axes.legend(frameon=False, title=title)
+def _with_legend(axes: Axes) -> Axes:
+    axes.legend(frameon=False)
     return axes
 
 
 def reliability(evaluation: Evaluation, axes: Axes | None = None) -> Axes:
-    """Draw accuracy against confidence. A calibrated classifier follows the diagonal."""
+    """Draw accuracy against confidence. A calibrated classifier follows the diagonal.
+
+    Each point stands for about the same number of targets, and its bar is a 95% interval.
+    """
     if "ece" not in evaluation.linlap:
         raise ValueError("A reliability diagram needs a classifier's evaluation.")
     axes = _axes(axes, "Reliability", "confidence", "accuracy")
-    axes.plot([0, 1], [0, 1], ":", color="black", linewidth=1)
-    for column, sums in evaluation.by_example.items():
-        count, confidence, correct = (
-            sums[f"binned {name}"].sum(0) for name in ("count", "confidence", "accuracy")
-        )
-        shown = count >= count.max().clamp(max=10)
-        detail = f"ECE {getattr(evaluation, column)['ece']:.3f}"
-        axes.plot(
-            (confidence / count)[shown],
-            (correct / count)[shown],
-            marker=".",
-            **_style(column, detail),
-        )
+    axes.axline((1, 1), slope=1, linestyle=":", color="black", linewidth=1)
+    for column, histogram in evaluation.histograms.items():
+        count, confidence, right = _equal_masses(histogram).T.numpy()
+        accuracy, tail = right / count, (1 - _INTERVAL) / 2
+        low, high = beta.ppf([[tail], [1 - tail]], right + 0.5, count - right + 0.5)  # Jeffreys'
+        bars = (accuracy - low).clip(min=0), (high - accuracy).clip(min=0)
+        style = _style(column, f"ECE {getattr(evaluation, column)['ece']:.3f}")
+        axes.errorbar(confidence / count, accuracy, bars, marker=".", elinewidth=0.8, **style)
     return _with_legend(axes)
+
+
+def _equal_masses(histogram: Tensor) -> Tensor:
+    """Merge neighbouring bins by their first column. Equal confidences stay together."""
+    mass = histogram[:, 0]
+    wanted = int((mass.sum() // _BIN_TARGETS).clamp(1, BINS))
+    middles = (mass.cumsum(0) - mass / 2) / mass.sum()
+    merged = histogram.new_zeros(wanted + 1, 3).index_add_(0, (wanted * middles).long(), histogram)
+    return merged[merged[:, 0] > 0]
 
 
 def coverage(evaluation: Evaluation, axes: Axes | None = None) -> Axes:
@@ -133,7 +148,7 @@ def joint_scores(evaluation: Evaluation, axes: Axes | None = None, views: bool =
     """Draw the joint log-likelihood against kappa, over exact repeats or over views."""
     prefix, title = ("views_ll_", "different views") if views else ("joint_ll_", "exact repeats")
     axes = _axes(axes, f"Joint score, {title}", "kappa", "joint log-likelihood")
-    for column in ("plain", "control", "linlap"):
+    for column in ("plain", *["scaled"] * bool(evaluation.scaled), "linlap", "control"):
         scores = {
             int(k.removeprefix(prefix)): v
             for k, v in getattr(evaluation, column).items()
@@ -183,7 +198,8 @@ def roc(detections: Mapping[str, robustness.Detection], axes: Axes | None = None
     for name, found in detections.items():
         detail = f"{found.auroc:.3f}"
         axes.plot(found.false_positive_rate, found.true_positive_rate, **_style(name, detail))
-    return _with_legend(axes, "AUROC")
+    axes.legend(frameon=False, title="AUROC", fontsize="small", loc="lower right")
+    return axes
 
 
 def nll_under_shift(
@@ -191,7 +207,7 @@ def nll_under_shift(
 ) -> Axes:
     """Draw the "noise" or the "blur" part of the result of `robustness.under_shift`."""
     axes = _axes(axes, f"NLL under {kind}", _SHIFT_UNITS[kind], "NLL")
-    for column in ("plain", "linlap"):
+    for column in ("plain", *["scaled"] * bool(shifted[kind][0].scaled), "linlap"):
         scores = [getattr(evaluation, column)["nll"] for evaluation in shifted[kind].values()]
         axes.errorbar(
             list(shifted[kind]), scores, [s.error for s in scores], marker=".", **_STYLES[column]

@@ -1,15 +1,17 @@
 import itertools
 import json
 import math
+import re
+from dataclasses import replace
 
 import pytest
 import torch
 from scipy.ndimage import gaussian_filter
-from scipy.stats import binom
+from scipy.stats import binom, binomtest
 from torch.nn import functional as F
 
 import linlap
-from linlap import Prediction, calibration, joint, metrics, robustness, shifts
+from linlap import Prediction, calibration, joint, metrics, plots, robustness, shifts
 from linlap.calibration import tuning
 from linlap.likelihoods import Categorical, Gaussian
 
@@ -144,6 +146,80 @@ def test_auroc_counts_the_pairs_in_order():
     pairs = outside.mutual_information[:, None] > inside.mutual_information
     assert found["mutual information"].auroc == pytest.approx(float(pairs.float().mean()), abs=1e-4)
     assert found["plain"].auroc.error == pytest.approx(math.sqrt((1 / 200 + 1 / 150) / 12), rel=0.1)
+
+
+def test_the_free_scores_and_their_paired_leads_match_their_definitions():
+    inside, outside = (
+        replace(classifier(n)[0], features=torch.randn(n, 5) + shift)
+        for n, shift in ((60, 1), (50, 0))
+    )
+    found = robustness.out_of_distribution(inside, outside)
+    known, new = (F.normalize(p.features.double()) for p in (inside, outside))
+    among = (known[:, None] - known).norm(dim=2).fill_diagonal_(math.inf).amin(1)
+    values = {
+        "neighbour": (among, (new[:, None] - known).norm(dim=2).amin(1)),
+        "energy": tuple(-p.mean.logsumexp(1) for p in (inside, outside)),
+    }
+    pairs = {name: (out[:, None] > own).double() for name, (own, out) in values.items()}
+    for name, (own, out) in values.items():
+        assert found[name].auroc == pytest.approx(float(pairs[name].mean()))
+        # Three of the 60 familiar inputs may be flagged.
+        assert found[name].flagged() == pytest.approx(
+            float((out > own.sort().values[-4]).double().mean())
+        )
+    gaps, lead = pairs["neighbour"] - pairs["energy"], found["neighbour"].lead(found["energy"])
+    variance = gaps.mean(0).var(correction=0) / 60 + gaps.mean(1).var(correction=0) / 50
+    assert (lead, lead.error) == pytest.approx((float(gaps.mean()), float(variance.sqrt())))
+
+
+def test_a_constant_signal_is_as_good_as_guessing():
+    inside, outside = (Prediction(torch.randn(n), torch.randn(4, n), Gaussian(1.0)) for n in (9, 7))
+    found = robustness.out_of_distribution(inside, outside)
+    assert (found["plain"].auroc, found["plain"].flagged()) == (0.5, 0) and "energy" not in found
+
+
+def test_the_reliability_diagram_has_equal_masses_where_confidences_crowd():
+    logits = torch.linspace(2, 12, 300)[:, None] * torch.tensor([1.0, 0.0])
+    y = (torch.arange(300) % 7 == 0).long()
+    prediction = Prediction(logits, torch.zeros(2, 300, 2), Categorical(-1))
+    line, _, (bars,) = plots.reliability(metrics.score(prediction, y)).containers[0]
+    right = (1 - y).view(15, 20).sum(1).numpy()
+    assert line.get_xdata() == pytest.approx(prediction.probs[:, 0].view(15, 20).mean(1), abs=2e-3)
+    assert line.get_ydata() == pytest.approx(right / 20, abs=0.05)
+    for segment, share in zip(bars.get_segments(), line.get_ydata(), strict=True):
+        exact = binomtest(round(20 * share), 20).proportion_ci(method="wilson")
+        assert segment[:, 1] == pytest.approx(tuple(exact), abs=0.04)
+
+
+def words(result):
+    return " ".join(result.verdict.split())
+
+
+def test_a_joint_score_is_a_gain_only_beyond_the_noise_control():
+    logits, shared = torch.zeros(400, 2), 3 * torch.randn(16, 400, 2)
+    prediction, y = Prediction(logits, shared, Categorical(-1)), torch.randint(2, (400,))
+    result = metrics.score(prediction, y, views=[prediction] * 10)
+    assert result.linlap["joint_ll_5"] > result.plain["joint_ll_5"] + 10
+    assert "better in joint score over views" in words(result)
+    assert "Its joint score on repeats is no gain" in words(result)
+    unrelated = [replace(prediction, deviations=3 * torch.randn(16, 400, 2)) for _ in range(10)]
+    assert "better in joint" not in words(metrics.score(prediction, y, views=unrelated))
+
+
+def test_the_verdict_sets_temperature_scaling_beside_a_default():
+    prediction, y = classifier(2000, temperature=2.5)
+    best = min(F.cross_entropy(prediction.mean / t, y) for t in torch.linspace(1, 5, 81))
+    said = re.search(r"does better: its NLL is (\S+),", words(metrics.score(prediction, y)))
+    assert float(said[1]) == pytest.approx(float(best), rel=0.01)
+
+
+def test_the_plain_network_answers_as_many_as_linlap_accepts():
+    prediction, y = classifier(3000, temperature=0.4)
+    tuned = tuning.calibrate([(prediction[:2000], y[:2000])]).of(prediction[2000:])
+    confidence, answers = prediction.mean[2000:].softmax(1).max(1)
+    surest = confidence.topk(int(tuned.accepted().sum())).indices
+    expected = float((answers != y[2000:])[surest].float().mean())
+    assert metrics.score(tuned, y[2000:]).plain["accepted_error"] == pytest.approx(expected) != 0
 
 
 def test_risk_is_the_error_rate_of_the_most_confident():

@@ -11,8 +11,8 @@ from linlap.data import graphs
 from linlap.data.sources import Pair
 from linlap.laplace.posterior import Posterior, predictive_of
 from linlap.metrics import Evaluation
-from linlap.metrics.evaluation import with_no_estimate
 from linlap.metrics.scoring import Scorer
+from linlap.metrics.verdict import with_no_estimate
 from linlap.network.pytree import Inputs, rebatched, take
 from linlap.rule import Rule
 from linlap.runtime import seeding

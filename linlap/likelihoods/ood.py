@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from linlap.likelihoods.base import TargetDistribution
+from linlap.likelihoods.base import Likelihood, TargetDistribution
 from linlap.likelihoods.discrete import ClassDistribution
 from linlap.runtime.precision import full_precision
 
@@ -39,7 +39,7 @@ def describe(familiar: Sequence[TargetDistribution]) -> Statistics:
     batches = [each.belief.features for each in familiar if each.belief.features is not None]
     if len(batches) < len(familiar) or sum(map(len, batches)) < _FEWEST_INPUTS:
         return {}
-    features, sizes = _apart(familiar[0], torch.cat(batches).cpu().double())
+    features, sizes = _apart(familiar[0].likelihood, torch.cat(batches).cpu().double())
     classes = torch.cat([_classes(each) for each in familiar]).cpu()
     step = -(-len(features) // _MOST_INPUTS)
     units, classes, lengths = F.normalize(features[::step]), classes[::step], features.norm(dim=1)
@@ -86,7 +86,7 @@ def score(targets: TargetDistribution, held: Mapping[str, Tensor]) -> Tensor:
     found = (by_outputs.clamp(min=_LOWEST) * own["weights"]).sum(1)
     if features is None:
         return found
-    features, sizes = _apart(targets, features)
+    features, sizes = _apart(targets.likelihood, features)
     length = features.square().sum(1).sqrt()
     distance = standard(_distance(features / length.clamp(min=_TINY)[:, None], own), 1)
     stray = standard((length + own["offset"]).log(), 0).abs() - _USUAL_LENGTHS
@@ -97,11 +97,14 @@ def score(targets: TargetDistribution, held: Mapping[str, Tensor]) -> Tensor:
     return found + torch.stack([distance - _USUAL_DISTANCE, stray, large]).clamp(min=0).sum(0)
 
 
-def _apart(targets: TargetDistribution, features: Tensor) -> tuple[Tensor, Tensor | None]:
+def unit_features(likelihood: Likelihood, features: Tensor) -> Tensor:
+    """Return the features at unit length, between which distances are taken."""
+    return F.normalize(_apart(likelihood, features)[0])
+
+
+def _apart(likelihood: Likelihood, features: Tensor) -> tuple[Tensor, Tensor | None]:
     """Unless the targets are classes, the last feature is the size of the inputs."""
-    return (
-        (features, None) if targets.likelihood.classifies else (features[:, :-1], features[:, -1])
-    )
+    return (features, None) if likelihood.classifies else (features[:, :-1], features[:, -1])
 
 
 def _terms(targets: TargetDistribution) -> list[Tensor]:

@@ -1,9 +1,9 @@
-"""The scores that an evaluation holds, as a table and as a verdict in plain words."""
+"""The scores that an evaluation holds, and their table."""
 
 import html
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,19 +21,8 @@ _JOINT = (
     "Joint LL scores many predictions at once, on repeats of kappa inputs, and higher is better. "
     "The noise control has linlap's single predictions, with no link between inputs."
 )
-_NAMES = {
-    "accuracy": "accuracy",
-    "rmse": "RMSE",
-    "nll": "NLL",
-    "brier": "Brier score",
-    "ece": "calibration error",
-    "coverage": "coverage",
-    "joint_ll_5": "joint score on repeats",
-    "views_ll_5": "joint score over views",
-}
-_NEGLIGIBLE = 1e-5  # a difference below this is rounding, however steady it is
-WIDTH = 100
-Gains = Mapping[str, tuple[float, float]]  # by score: the gain and its standard error
+_ANSWERS = "The plain network answers as many examples as linlap accepts, its surest first."
+_WIDTH = 100
 
 
 class Score(float):
@@ -68,6 +57,9 @@ class Evaluation:
     verdict: str = ""  # where linlap is better or worse, and what to try
     # After `calibrate`: the shares "accepted" and "unfamiliar" at 0.05, and the "accepted_error".
     decisions: dict[str, Score] = field(default_factory=dict)
+    # For a classifier's "plain" and "linlap": narrow bins of rising confidence, each with its
+    # number of targets, their summed confidence and the number that are right.
+    histograms: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     def _columns(self) -> dict[str, dict[str, Score]]:
         columns = {"plain": self.plain, "linlap": self.linlap, "control": self.control}
@@ -99,18 +91,17 @@ class Evaluation:
             title = title.replace("views_ll_", "joint LL over views, kappa ")
             return [title, *(str(scores.get(name, "")) for scores in columns.values())]
 
-        own = {DECISIONS[name]: value for name, value in self.decisions.items()}
-        own |= {f"conformal 90%, {name}": value for name, value in self.conformal.items()}
+        own = [(DECISIONS[name], self.plain.get(name, ""), x) for name, x in self.decisions.items()]
+        own += [(f"conformal 90%, {name}", "", x) for name, x in self.conformal.items()]
         return [
             [f"{self.n_examples:,} examples", *columns],
             *(row(name) for name in self.linlap if name not in self.control),
-            *([title, "", str(value), *[""] * (len(columns) - 2)] for title, value in own.items()),
+            *([*map(str, cells), *[""] * (len(columns) - 2)] for cells in own),
             *map(row, self.control),
         ]
 
     def _remarks(self) -> list[str]:
-        joint_line = textwrap.fill(_JOINT, WIDTH) if self.control else ""
-        return [text for text in (joint_line, self.verdict) if text]
+        return [text for text in (wrapped(legend(self)), self.verdict) if text]
 
     def __str__(self) -> str:
         return "\n\n".join([format_table(self.rows()), *self._remarks()])
@@ -126,58 +117,19 @@ class Evaluation:
         return f"<table>{''.join(lines)}</table>{remarks}"
 
 
+def legend(evaluation: Evaluation) -> str:
+    """Explain the rows that do not explain themselves."""
+    notes = {_ANSWERS: "accepted_error" in evaluation.plain, _JOINT: evaluation.control}
+    return " ".join(text for text, applies in notes.items() if applies)
+
+
+def wrapped(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_on_hyphens=False)
+
+
 def format_table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
         for row in rows
     )
-
-
-def verdict(gains: Gains, over_scaling: Gains) -> str:
-    """Word linlap's gains over the plain network, and over temperature scaling if it has any."""
-    sentences = [_comparison(gains, "the plain network")]
-    if over_scaling:
-        sentences.append(_comparison(over_scaling, "temperature scaling"))
-    worse = _beyond(gains, -1)
-    if worse and not over_scaling:
-        sentences.append("Try calibrate on held-out examples, which tunes for their NLL.")
-    elif worse:
-        sentences.append(
-            "Calibrate on more examples that are like these, or fit with more samples or other "
-            "weights. The prediction's mean is still the plain network's output."
-        )
-    elif not _beyond(gains, 1):
-        sentences.append("More test examples, or shifted ones, would tell the two apart.")
-    return textwrap.fill(" ".join(sentences), WIDTH)
-
-
-def with_no_estimate(text: str, inputs_suffice: bool) -> str:
-    """Add that the default knows nothing of the error on new inputs."""
-    advice = "The fit had no way to estimate the network's error on new inputs, so call calibrate"
-    data = "with some, even without labels" if inputs_suffice else "with held-out examples"
-    return textwrap.fill(f"{text} {advice} {data}.", WIDTH)
-
-
-def _beyond(gains: Gains, sign: int) -> list[str]:
-    return [
-        title
-        for name, title in _NAMES.items()
-        if name in gains and sign * gains[name][0] > max(gains[name][1], _NEGLIGIBLE)
-    ]
-
-
-def _comparison(gains: Gains, rival: str) -> str:
-    better, worse = _beyond(gains, 1), _beyond(gains, -1)
-    if not better and not worse:
-        return f"linlap and {rival} differ by less than the standard error in every score."
-    parts = [
-        f"{word} {_listed(names)}"
-        for word, names in (("better in", better), ("worse in", worse))
-        if names
-    ]
-    return f"Against {rival}, by more than the standard error, linlap is {'; it is '.join(parts)}."
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -141,12 +141,12 @@ def test_the_spread_survives_labels_that_have_no_use_for_it():
 
 @pytest.mark.parametrize(
     ("spread", "words"),
-    [(1.0, "linlap is better in NLL"), (30.0, "worse in NLL"), (0.0, "less than the standard")],
+    [(1.0, "linlap is better in NLL"), (30.0, "worse in NLL"), (0.0, "no gain or loss")],
 )
 def test_the_verdict_follows_the_paired_differences(spread, words):
     deviations = spread * torch.tensor([[1.0], [-1.0]]).expand(2, 400)
     y = math.sqrt(2) * torch.randn(400)
     result = metrics.score(Prediction(torch.zeros(400), deviations, Gaussian(1.0)), y)
     assert words in " ".join(result.verdict.split())
-    assert ("Try calibrate" in " ".join(result.verdict.split())) == (spread == 30)
+    assert ("Try calibrate" in " ".join(result.verdict.split())) == (spread != 1)
     assert str(result).endswith(result.verdict)
