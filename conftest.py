@@ -1,5 +1,9 @@
 """What the tests in tests/ and the examples in linlap's docstrings all start from."""
 
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
 import pytest
 import torch
 
@@ -24,3 +28,16 @@ def _docstring_examples(request: pytest.FixtureRequest) -> None:
 def rough_joint_scores(monkeypatch: pytest.MonkeyPatch) -> None:
     """Group the anchors once, for tests that evaluate often and do not judge those scores."""
     monkeypatch.setattr(linlap.joint, "_GROUPS", 1)
+
+
+@pytest.fixture
+def browser() -> Iterator[Any]:
+    from playwright.sync_api import sync_playwright  # slow to import
+
+    found = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
+    if found is None:
+        pytest.skip("needs Chromium or Chrome on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=found)

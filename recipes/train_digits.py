@@ -1,6 +1,7 @@
-"""Train the small ResNet that `linlap demo` uses, on scikit-learn's digits.
+"""Train one of the two small ResNets that ship with linlap, on scikit-learn's digits.
 
-python recipes/train_digits.py --out linlap/models/digits.safetensors
+python recipes/train_digits.py --out digits.safetensors
+python recipes/train_digits.py --out digits-no-norm.safetensors --no-batch-norm --epochs 150
 """
 
 import argparse
@@ -15,11 +16,13 @@ from linlap import models
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--out", type=Path, required=True)
 parser.add_argument("--epochs", type=int, default=15)
+parser.add_argument("--no-batch-norm", dest="batch_norm", action="store_false")
+parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 
 (x, y), (x_test, y_test) = models.digits_data()
-torch.manual_seed(0)
-model = models.digits_resnet()
+torch.manual_seed(args.seed)
+model = models.digits_resnet(batch_norm=args.batch_norm)
 optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
 steps = len(x) // 50
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.1, total_steps=args.epochs * steps)
@@ -31,4 +34,5 @@ for _ in range(args.epochs):
         schedule.step()
 
 save_file(model.state_dict(), args.out)
-print(f"test accuracy {(model.eval()(x_test).argmax(1) == y_test).float().mean():.4f}")
+for split, images, labels in (("training", x, y), ("test", x_test, y_test)):
+    print(f"{split} accuracy {(model.eval()(images).argmax(1) == labels).float().mean():.4f}")

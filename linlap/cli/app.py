@@ -20,6 +20,7 @@ from linlap.files import storage
 from linlap.runtime.arguments import check_choice
 
 _VIEWS: dict[str, Any] = {"auto": "auto", "mirrored": linlap.shifts.mirrored_views, "none": None}
+Report = Annotated[Path | None, option("Also write an HTML page with plots.")]
 
 app = typer.Typer(
     help=linlap.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -30,14 +31,17 @@ app.add_typer(gp.app, name="gp")
 @app.command()
 def demo(
     figure: Annotated[Path, option("Where to save the figure.")] = Path("linlap-demo.png"),
+    report: Report = None,
     as_json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
     """Run the whole job, offline, on a small ResNet and scikit-learn's digits."""
     from linlap.cli.demo import run_demo  # its plots are slow to import
 
-    found = run_demo(storage.check_writable(figure), not quiet)
-    print(json.dumps(found.to_dict(), indent=2) if as_json else f"{found}\n\nSaved {figure}.")
+    check_output(figure, report)
+    found = run_demo(figure.expanduser(), report and storage.check_writable(report), not quiet)
+    saved = " and ".join(str(path) for path in (figure, report) if path)
+    print(json.dumps(found.to_dict(), indent=2) if as_json else f"{found}\n\nSaved {saved}.")
 
 
 @app.command()
@@ -167,7 +171,7 @@ def evaluate(
     views: Annotated[
         str, option("For the joint score: auto, mirrored, or none to skip it.")
     ] = "auto",
-    report: Annotated[Path | None, option("Also write an HTML page with plots.")] = None,
+    report: Report = None,
     ood: Annotated[str | None, option("Unfamiliar inputs for the report, as cifar10.")] = None,
     report_limit: Annotated[int, option("Images for its shift and OOD parts.", min=2)] = 500,
     device: options.Device = "cpu",
@@ -194,7 +198,11 @@ def evaluate(
         from linlap.cli.report import write_report  # its plots are slow to import
 
         title = f"{posterior.name} on {Path(data).name}"
-        write_report(report, title, loaded, result, examples.limited(report_limit), unfamiliar)
+        sample, strange = (
+            examples.limited(report_limit),
+            unfamiliar.inputs() if unfamiliar else None,
+        )
+        write_report(report, title, loaded, result, (sample.inputs(), sample.targets), strange)
 
 
 @app.command()

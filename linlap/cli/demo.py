@@ -1,119 +1,175 @@
 """The whole job on an embedded network and scikit-learn's digits."""
 
-import textwrap
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from sklearn.datasets import load_sample_images
 from torch import Tensor
 from torch.nn import functional as F
+from tqdm import tqdm
 
 import linlap
-from linlap import Prediction, models, shifts
+from linlap import Posterior, Prediction, models, shifts
 from linlap.calibration import tuning
+from linlap.calibration.tuning import Calibration
+from linlap.cli import demo_figure, novelty
+from linlap.cli.report import write_report
 from linlap.files import storage
-from linlap.likelihoods.decisions import ERROR, FALSE_ALARMS
+from linlap.laplace.posterior import predictive_of
 from linlap.metrics import Evaluation
-from linlap.metrics.evaluation import WIDTH, format_table
+from linlap.metrics.evaluation import format_table, wrapped
+from linlap.metrics.scoring import Scorer
+from linlap.robustness import Detection, out_of_distribution
 
 CLEAN, SHIFTED = "Clean images", "Shifted images (one pixel down)"
-PHOTOGRAPHS, AGAIN = "Patches of photographs", "Shifted images, calibrated on shifted ones"
-_ROWS = {
-    "nll": "NLL",
-    "wrong": "wrong, if all are answered",
-    "accepted": "answered",
-    "accepted_error": "wrong among the answered",
-    "unfamiliar": "flagged as unfamiliar",
-}
-_PROTOCOL = (
-    f"After calibrating on {{held}} other images. The thresholds aim at {ERROR:.0%} wrong answers "
-    f"at most, and {FALSE_ALARMS:.0%} false alarms on average, for inputs like those images. The "
-    "plain network gets a tuned temperature and the same tests, on its top probability and entropy."
-    " With so few images, tuning changes little and the rates stray by a few points."
+_ANCHORS = 100  # of each half, for the joint score over views
+_SHIFT = (
+    "Digits moved down a pixel\nThe plain network's NLL is {before.plain[nll]:.2f}, and linlap's "
+    "with no labels is {before.linlap[nll]:.2f}. The shift voids the guarantees: {void:.0%} of the "
+    "answers that linlap accepts are wrong. Calibrated on shifted digits, it accepts "
+    "{after.decisions[accepted]:.0%}, and its NLL is {after.linlap[nll]:.2f} against "
+    "{after.scaled[nll]:.2f} for temperature scaling."
 )
-_SUMMARY = (
-    "linlap flags {photographs[linlap]:.0%} of the photographs and {alarms[linlap]:.0%} of the "
-    "clean digits; the plain network flags {photographs[plain]:.0%} and {alarms[plain]:.0%}. A "
-    "shift voids the guarantee: {void[linlap]:.0%} of linlap's answers are then wrong. Calibrated "
-    "again, it answers {share[linlap]:.0%} of the shifted digits with {error[linlap]:.1%} wrong, "
-    "and the plain network {share[plain]:.0%} with {error[plain]:.1%} wrong."
-)
-_GREY, _BLUE, _PALE = "#777777", "#0072b2", "#c8c8c8"
-Decisions = dict[str, dict[str, float]]  # by the row's name, and then "plain" or "linlap"
+Decisions = dict[str, dict[str, float]]  # by name, and then "plain" (tempered) or "linlap"
 
 
 @dataclass(frozen=True)
 class Demo:
-    """The scores before calibration and the decisions after it, each by the inputs' title."""
+    """The scores with no held-out labels and after `calibrate`, each by the images' title."""
 
-    posterior: linlap.Posterior
-    scores: dict[str, Evaluation]
-    decisions: dict[str, Decisions]
-    n_held_out: int
+    posterior: Posterior
+    before: dict[str, Evaluation]
+    after: dict[str, Evaluation]
+    decisions: dict[str, dict[str, Decisions]]
+    detections: dict[str, Detection]
 
     def to_dict(self) -> dict[str, Any]:
         found = {
-            title: scores.to_dict() | {"calibrated": self.decisions[title]}
-            for title, scores in self.scores.items()
+            title: scores.to_dict() | self.decisions[title] | {"after": self.after[title].to_dict()}
+            for title, scores in self.before.items()
         }
-        found[CLEAN]["photographs"] = self.decisions[PHOTOGRAPHS]
-        found[SHIFTED]["calibrated_again"] = self.decisions[AGAIN]
+        found[CLEAN]["detection"] = {
+            name: {"auroc": float(each.auroc), "flagged": each.flagged()}
+            for name, each in self.detections.items()
+        }
         return found
 
     def __str__(self) -> str:
-        rows = [["", "plain network", "linlap"]]
-        for title, decisions in self.decisions.items():
-            rows.append([title, "", ""])
-            for name, pair in decisions.items():
-                cells = (format(x, ".3f" if name == "nll" else ".1%") for x in pair.values())
-                rows.append([f"  {_ROWS[name]}", *cells])
-        summary = _SUMMARY.format(
-            photographs=self.decisions[PHOTOGRAPHS]["unfamiliar"],
-            alarms=self.decisions[CLEAN]["unfamiliar"],
-            void=self.decisions[SHIFTED]["accepted_error"],
-            share=self.decisions[AGAIN]["accepted"],
-            error=self.decisions[AGAIN]["accepted_error"],
-        )
+        void = self.decisions[SHIFTED]["calibrated"]["accepted_error"]["linlap"]
+        shift = _SHIFT.format(before=self.before[SHIFTED], after=self.after[SHIFTED], void=void)
         parts = [
             f"{self.posterior}\nLower NLL, Brier and ECE are better.",
-            *(f"{title}, before calibrating\n{scores}" for title, scores in self.scores.items()),
-            textwrap.fill(_PROTOCOL.format(held=self.n_held_out), WIDTH),
-            format_table(rows),
-            textwrap.fill(summary, WIDTH),
+            f"With no held-out labels\n{self.before[CLEAN]}",
+            f"Calibrated on each half of the digits, and scored on the other\n{self.after[CLEAN]}",
+            f"Photographs among the digits\n{format_table(novelty.rows(self.detections))}",
+            wrapped(novelty.verdict(self.detections)),
+            "\n".join(wrapped(line) for line in shift.splitlines()),
         ]
         return "\n\n".join(parts)
 
 
-def run_demo(figure_path: Path, progress: bool) -> Demo:
+@dataclass(frozen=True)
+class _Half:
+    """Half of the test digits, predicted once for all the calibrations."""
+
+    prediction: Prediction
+    views: list[Prediction]  # of the first few
+    labels: Tensor
+
+
+def run_demo(figure_path: Path, report_path: Path | None, progress: bool) -> Demo:
     train, (x, y) = models.digits_data()
+    images, photographs = {CLEAN: x, SHIFTED: shifts.translate(x, 1, 0)}, _photographs()
+    model = models.digits_resnet(trained=True, batch_norm=False)
+    posterior = linlap.fit(model, train, "classification", progress=progress)
+
     # The guarantees need two halves that are alike, and the digits do not come shuffled.
     held, new = torch.randperm(len(y), generator=torch.Generator().manual_seed(0)).chunk(2)
-    moved = shifts.translate(x, 1, 0)
-    inputs = {CLEAN: x[new], PHOTOGRAPHS: _photographs(), SHIFTED: moved[new]}
-
-    model = models.digits_resnet(trained=True)
-    posterior = linlap.fit(model, train, "classification", progress=progress)
-    scores = {
-        title: linlap.evaluate(posterior, (inputs[title], y[new]), views=_views, progress=progress)
-        for title in (CLEAN, SHIFTED)
+    predict = torch.no_grad()(predictive_of(posterior).with_features(x).predict)
+    halves = {
+        title: [
+            _Half(predict(each[rows]), list(map(predict, _views(each[rows[:_ANCHORS]]))), y[rows])
+            for rows in (held, new)
+        ]
+        for title, each in tqdm(images.items(), "scoring", disable=not progress, leave=False)
     }
+    strange = predict(photographs)
 
-    decide = _calibrated(posterior, x[held], y[held], progress)
-    decisions = {
-        title: decide(images, y[new] if title in scores else None)
-        for title, images in inputs.items()
-    }
-    decisions[AGAIN] = _calibrated(posterior, moved[held], y[held], progress)(moved[new], y[new])
+    with warnings.catch_warnings():
+        # Their remedy is more held-out data, which the demo lacks. It prints the share accepted.
+        warnings.filterwarnings("ignore", "The held-out labels tell too little|Nothing is accepted")
+        # Each half is scored after calibrating on the other, so that no one split decides.
+        tuned = {title: [_calibrated(half) for half in own[::-1]] for title, own in halves.items()}
+        before = {title: _scores(own, [None, None]) for title, own in halves.items()}
+        after = {
+            title: _scores(own, [c["linlap"] for c in tuned[title]])
+            for title, own in halves.items()
+        }
+        cases = {title: [(h.prediction, h.labels) for h in own] for title, own in halves.items()}
+        decisions = {title: {"calibrated": _rates(tuned[CLEAN], cases[title])} for title in images}
+        decisions[CLEAN]["photographs"] = _rates(tuned[CLEAN], [(strange, None)] * 2)
+        decisions[SHIFTED]["calibrated_again"] = _rates(tuned[SHIFTED], cases[SHIFTED])
+    last = tuned[CLEAN][1]["linlap"]
+    detections = out_of_distribution(last.of(halves[CLEAN][1].prediction), last.of(strange))
 
+    figure = demo_figure.draw(
+        demo_figure.losses("Ordinary digits", x, before[CLEAN], after[CLEAN]),
+        demo_figure.found("Patches of photographs", photographs, detections),
+        demo_figure.losses(
+            "Digits moved down a pixel", images[SHIFTED], before[SHIFTED], after[SHIFTED]
+        ),
+    )
     with storage.replacing(figure_path) as scratch:
-        _figure(inputs, decisions).savefig(scratch, dpi=100, format=figure_path.suffix[1:] or "png")
-    return Demo(posterior, scores, decisions, len(held))
+        figure.savefig(scratch, dpi=100, format=figure_path.suffix[1:] or "png")
+    if report_path:
+        posterior.calibrate((x[held], y[held]), progress=progress)
+        title = "The demo's digits, after calibrating"
+        write_report(report_path, title, posterior, after[CLEAN], (x[new], y[new]), photographs)
+    return Demo(posterior, before, after, decisions, detections)
+
+
+def _calibrated(half: _Half) -> dict[str, Calibration]:
+    """Do what `Posterior.calibrate` does, to the plain network and to the posterior alike."""
+    sides = {"plain": half.prediction.plain(), "linlap": half.prediction}
+    return {side: tuning.calibrate([(own, half.labels)]) for side, own in sides.items()}
+
+
+def _scores(halves: Sequence[_Half], calibrations: Sequence[Calibration | None]) -> Evaluation:
+    scorer = Scorer()
+    for half, tuned in zip(halves, calibrations, strict=True):
+        whole, *views = (tuned.of(p) if tuned else p for p in (half.prediction, *half.views))
+        scorer.calibrated_anew(tuned.plain_temperature if tuned else None)
+        scorer.add(whole, half.labels)
+        scorer.add_views(views, half.labels[:_ANCHORS])
+    return scorer.result()
+
+
+def _rates(
+    calibrations: Sequence[dict[str, Calibration]],
+    cases: Sequence[tuple[Prediction, Tensor | None]],
+) -> Decisions:
+    terms: dict[str, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+    for tuned, (prediction, labels) in zip(calibrations, cases, strict=True):
+        for side, own in (("plain", prediction.plain()), ("linlap", prediction)):
+            for name, values in _decided(tuned[side].of(own), labels):
+                terms[name][side].append(values.float())
+    return {
+        name: {side: float(torch.cat(x).mean().nan_to_num()) for side, x in sides.items()}
+        for name, sides in terms.items()
+    }
+
+
+def _decided(prediction: Prediction, labels: Tensor | None) -> Iterator[tuple[str, Tensor]]:
+    if labels is not None:
+        wrong, accepted = prediction.probs.argmax(1) != labels, prediction.accepted()
+        yield "nll", -prediction.log_prob(labels)
+        yield from {"wrong": wrong, "accepted": accepted, "accepted_error": wrong[accepted]}.items()
+    yield "unfamiliar", prediction.unfamiliar()
 
 
 def _views(batch: Tensor) -> list[Tensor]:
@@ -125,77 +181,3 @@ def _photographs() -> Tensor:
     """Cut scikit-learn's two photographs into grey patches of a digit's size and range."""
     grey = torch.stack([torch.tensor(photo) / 255 for photo in load_sample_images().images]).mean(3)
     return F.unfold(F.avg_pool2d(grey[:, None], 4), 8, stride=8).mT.reshape(-1, 1, 8, 8)
-
-
-def _calibrated(
-    posterior: linlap.Posterior, x: Tensor, y: Tensor, progress: bool
-) -> Callable[[Tensor, Tensor | None], Decisions]:
-    """Calibrate the posterior and the plain network alike, and return what scores them both."""
-    with warnings.catch_warnings():
-        # Its remedy is more data, which the demo lacks. `_PROTOCOL` tells the reader instead.
-        warnings.filterwarnings("ignore", "The held-out labels tell too little")
-        posterior.calibrate((x, y), progress=progress)
-        plain = tuning.calibrate([(posterior.predict(x).plain(), y)])
-
-    def decide(images: Tensor, labels: Tensor | None) -> Decisions:
-        prediction = posterior.predict(images)
-        theirs, ours = (_rates(p, labels) for p in (plain.of(prediction.plain()), prediction))
-        return {name: {"plain": theirs[name], "linlap": ours[name]} for name in ours}
-
-    return decide
-
-
-def _rates(prediction: Prediction, labels: Tensor | None) -> dict[str, float]:
-    values = {}
-    if labels is not None:
-        wrong, accepted = prediction.probs.argmax(1) != labels, prediction.accepted()
-        values = {
-            "nll": -prediction.log_prob(labels),
-            "wrong": wrong,
-            "accepted": accepted,
-            "accepted_error": wrong[accepted],
-        }
-    values["unfamiliar"] = prediction.unfamiliar()
-    return {name: float(x.sum()) / max(len(x), 1) for name, x in values.items()}
-
-
-def _figure(inputs: dict[str, Tensor], decisions: dict[str, Decisions]) -> Figure:
-    figure = Figure(figsize=(12, 4.4))
-    figure.set_layout_engine("constrained", w_pad=0.06, h_pad=0.06)
-    titles = "Ordinary digits", "Patches of photographs", "Digits moved down a pixel"
-    charts = []
-    columns = figure.add_gridspec(1, len(titles), wspace=0.08)
-    for number, (title, images) in enumerate(zip(titles, inputs.values(), strict=True)):
-        column = figure.add_subfigure(columns[number])
-        column.suptitle(title, fontweight="bold", fontsize=15)
-        grid = column.add_gridspec(3, 5, height_ratios=[1, 1, 2.1])
-        for place, image in enumerate(images[:: len(images) // 10][:10]):
-            axes = column.add_subplot(grid[divmod(place, 5)], xticks=[], yticks=[])
-            axes.imshow(image[0].numpy(), cmap="gray_r", vmin=0, vmax=1)
-        charts.append(column.add_subplot(grid[2, :]))
-
-    names = {"plain": "plain network", "linlap": "linlap"}
-    alarms, found = (
-        {names[side]: share for side, share in decisions[title]["unfamiliar"].items()}
-        for title in (CLEAN, PHOTOGRAPHS)
-    )
-    _bars(charts[0], "Flagged as unfamiliar (lower is better)", alarms)
-    _bars(charts[1], "Flagged as unfamiliar (higher is better)", found)
-    again = decisions[AGAIN]
-    errors = {"plain network, answering all": again["wrong"]["plain"]} | {
-        f"{names[side]}, answering {again['accepted'][side]:.0%}": share
-        for side, share in again["accepted_error"].items()
-    }
-    _bars(charts[2], "Wrong answers, after calibrating again", errors)
-    return figure
-
-
-def _bars(axes: Axes, title: str, shares: dict[str, float]) -> None:
-    colours = [_PALE, _GREY, _BLUE][-len(shares) :]
-    bars = axes.barh(range(len(shares)), list(shares.values()), 0.42, color=colours)
-    axes.bar_label(bars, fmt="{:.1%}", padding=4, fontsize=13, fontweight="bold")
-    for place, name in enumerate(shares):
-        axes.text(0, place - 0.32, name, fontsize=12)
-    axes.set(xlim=(0, 1.2), ylim=(2.3, -0.7))
-    axes.set_title(title, loc="left", fontsize=12, fontstyle="italic", pad=8)
-    axes.set_axis_off()

@@ -1,26 +1,28 @@
 """Residual networks for small images (He et al., 2016), with torchvision's parameter names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from linlap.files.checkpoints import load_checkpoint
 
+Norm = Callable[[int], nn.Module]  # from the number of channels
+
 
 class Block(nn.Module):
     """Two 3x3 convolutions and a shortcut, which is a 1x1 convolution where the shape changes."""
 
-    def __init__(self, width_in: int, width: int, stride: int) -> None:
+    def __init__(self, width_in: int, width: int, stride: int, norm: Norm = nn.BatchNorm2d) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(width_in, width, 3, stride, padding=1, bias=False)
-        self.bn1 = nn.BatchNorm2d(width)
+        self.bn1 = norm(width)
         self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
-        self.bn2 = nn.BatchNorm2d(width)
+        self.bn2 = norm(width)
         self.downsample: nn.Module = nn.Identity()
         if stride != 1 or width_in != width:
             projection = nn.Conv2d(width_in, width, 1, stride, bias=False)
-            self.downsample = nn.Sequential(projection, nn.BatchNorm2d(width))
+            self.downsample = nn.Sequential(projection, norm(width))
 
     def forward(self, x: Tensor) -> Tensor:
         residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
@@ -36,15 +38,16 @@ class ResNet(nn.Module):
         num_classes: int,
         widths: Sequence[int] = (16, 32, 64),
         channels: int = 3,
+        norm: Norm = nn.BatchNorm2d,
     ) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(channels, widths[0], 3, padding=1, bias=False)
-        self.bn1 = nn.BatchNorm2d(widths[0])
+        self.bn1 = norm(widths[0])
         self.stages = [f"layer{number + 1}" for number in range(len(widths))]
         width_in = widths[0]
         for name, width in zip(self.stages, widths, strict=True):
-            first = Block(width_in, width, stride=1 if name == "layer1" else 2)
-            rest = (Block(width, width, stride=1) for _ in range(blocks - 1))
+            first = Block(width_in, width, stride=1 if name == "layer1" else 2, norm=norm)
+            rest = (Block(width, width, stride=1, norm=norm) for _ in range(blocks - 1))
             self.add_module(name, nn.Sequential(first, *rest))
             width_in = width
         self.fc = nn.Linear(width_in, num_classes)
@@ -92,14 +95,24 @@ def cifar_resnet18(num_classes: int = 100) -> ResNet:
     return ResNet(2, num_classes, widths=(64, 128, 256, 512))
 
 
-def digits_resnet(num_classes: int = 10, *, trained: bool = False) -> ResNet:
-    """Return the demo's 6-layer ResNet for grey 8 x 8 images, if `trained` with its weights.
+def digits_resnet(
+    num_classes: int = 10, *, trained: bool = False, batch_norm: bool = True
+) -> ResNet:
+    """Return a 6-layer ResNet for grey 8 x 8 images.
+
+    Args:
+        num_classes: The number of outputs.
+        trained: Whether to load the weights that ship with linlap, from training on `digits_data`.
+        batch_norm: Whether it has batch normalisation. The trained network with it is calibrated
+            already. The one without it, which `linlap demo` uses, is too sure of itself.
 
     >>> x, _ = linlap.models.digits_data()[0]
     >>> digits_resnet(trained=True).eval()(x[:4]).argmax(1)
     tensor([0, 1, 2, 3])
     """
-    model = ResNet(1, num_classes, widths=(12, 24), channels=1)
+    norm = nn.BatchNorm2d if batch_norm else nn.Identity
+    model = ResNet(1, num_classes, widths=(12, 24), channels=1, norm=norm)
     if trained:
-        load_checkpoint(model, Path(__file__).with_name("digits.safetensors"))
+        name = "digits.safetensors" if batch_norm else "digits-no-norm.safetensors"
+        load_checkpoint(model, Path(__file__).with_name(name))
     return model

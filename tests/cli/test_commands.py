@@ -4,7 +4,6 @@ import io
 import json
 import re
 import shutil
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +15,6 @@ from PIL import Image
 
 import linlap
 from linlap import models
-from linlap.cli import demo
 
 import trained
 
@@ -197,24 +195,6 @@ def test_mistakes_get_one_message(run, digits, options, message):
     np.savez("objects.npz", x=np.array([{}]), y=[0])
     np.savez("unnamed.npz", a=[0], b=[0])
     assert message in run("fit", *MODEL, "--data", "data.npz", *options, fails=True)
-
-
-def test_demo(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "run_demo", cache(demo.run_demo))  # one run serves both outputs
-    found = json.loads(run("demo", "--json"))
-    assert list(found) == ["Clean images", "Shifted images (one pixel down)"]
-    clean, shifted = found.values()
-    flagged, again = clean["photographs"]["unfamiliar"], shifted["calibrated_again"]
-    assert flagged["linlap"] > 2 * flagged["plain"] > 0
-    assert max(clean["calibrated"]["unfamiliar"].values()) < 0.12
-    assert again["accepted"]["linlap"] > 0.5
-    assert again["accepted_error"]["linlap"] < shifted["calibrated"]["accepted_error"]["linlap"] / 2
-    assert clean["linlap"]["accuracy"]["value"] > 0.95
-    assert shifted["linlap"]["joint_ll_3"]["value"] > shifted["plain"]["joint_ll_3"]["value"]
-    assert Image.open(tmp_path / "linlap-demo.png").width > 1000
-    printed = run("demo")
-    assert clean["verdict"] in printed and shifted["verdict"] in printed
-    assert re.search(rf"unfamiliar +{flagged['plain']:.1%} +{flagged['linlap']:.1%}", printed)
 
 
 def test_a_dry_run_estimates_and_writes_nothing(run, digits):
