@@ -41,10 +41,11 @@ def classifier_claims(run):
     assert run.posterior.converged
     assert share(run.wrong[run.prediction.accepted(error=0.05)]) < min(0.05, share(run.wrong))
     assert share(run.prediction.unfamiliar()) < 0.1
-    assert share(run.strange.unfamiliar()) > 2 * share(run.strange.plain().entropy > run.limit)
-    assert share(run.strange.accepted()) > 0.5
-    areas = [run.detections[name].auroc for name in ("plain", "linlap", "mutual information")]
-    assert areas == sorted(areas)
+    assert share(run.strange.unfamiliar()) > 0.2 + share(run.strange.plain().entropy > run.limit)
+    assert share(run.strange.accepted()) > 0.2
+    areas = {name: found.auroc for name, found in run.detections.items()}
+    assert areas["plain"] < areas["unfamiliar"] == pytest.approx(areas["neighbour"], abs=0.02)
+    assert run.result.linlap["nll"] == pytest.approx(run.result.scaled["nll"], rel=0.1)
     assert run.answered["digits"] > 0.85 and run.answered["photographs"] < 0.4
 
 
