@@ -1,17 +1,22 @@
 site_name: linlap
 site_description: Uncertainty for a trained PyTorch network, without retraining it
 strict: true
-use_directory_urls: false # so that the built pages also open from the disk
 
 theme:
-  name: material
   font: false # the default fonts would be fetched from another site
-  features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.follow]
   palette:
+    - media: "(prefers-color-scheme)"
+      toggle: { icon: lucide/sun-moon, name: Switch to light }
     - media: "(prefers-color-scheme: light)"
       scheme: default
+      toggle: { icon: lucide/sun, name: Switch to dark }
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
+      toggle: { icon: lucide/moon, name: Follow the system }
+
+extra:
+  polyfills: [iframe-worker.js] # under another name, one would be fetched from another site
 
 extra_css: [site.css]
 
@@ -53,28 +58,24 @@ nav:
       - Infinite width: results-infinite-width.md
       - CT: results-ct.md
   - The project:
-      - repository/checkpoints/README.md
-      - repository/CHANGELOG.md
+      - checkpoints.md
+      - changelog.md
       - contributing.md
 
 exclude_docs: "*.py"
-not_in_nav: /repository/
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
-
-hooks: [docs/hooks/links.py, docs/hooks/formulas.py]
 
 markdown_extensions:
+  - docs.hooks.formulas:Formulas
+  - docs.hooks.links:Links
   - pymdownx.arithmatex: { generic: true }
   - pymdownx.highlight
+  - pymdownx.snippets: { check_paths: true }
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
 plugins:
   - search
+  - offline # so that the built pages and their search also work from the disk
   - mkdocstrings:
       handlers:
         python:
