@@ -2,9 +2,10 @@
 
     python -m benchmarks.cifar.comparison --posterior FILE    # from fit_cost.py --out FILE
 
-The first table uses no labels. For the second, each method is calibrated on the last fifth of the
-test images, and scored on the others. Predictions are kept in --out, so a second run goes on from
-there. It needs the `bench` extra.
+In the first table only temperature scaling has labels: those of a fifth of the test images, which
+never holds the image that is scored. For the second, each method is calibrated on the last fifth,
+and scored on the others. Predictions are kept in --out, so a second run goes on from there. It
+needs the `bench` extra.
 """
 
 import argparse
@@ -109,6 +110,21 @@ def scores(
     return row, tables
 
 
+def tempered(plain: Found) -> Found:
+    """The last fifth gets its temperature from the first, and every other image from the last."""
+    first, last = (
+        calibration.tune([(plain["scored"][rows], y[rows])])[0]
+        for rows in (slice(len(x) - unseen), slice(unseen, None))
+    )
+    print(f"temperatures: {first:.3f}, {last:.3f}")
+    divisors = torch.full_like(plain["scored"].mean[:, :1], last)
+    divisors[unseen:] = first
+    return {
+        name: replace(p, mean=p.mean / (divisors if name == "scored" else last))
+        for name, p in plain.items()
+    }
+
+
 def lead(ours: list[Tensor], theirs: list[Tensor]) -> list[Score]:
     """Return paired differences in the marginal score, and in both joint scores at kappa = 5."""
     marginals = [table[:, 0].double().exp().mean(1).log() for table in (ours[0], theirs[0])]
@@ -134,6 +150,7 @@ methods = [*others, *["ensemble"] * bool(args.members), "linlap"]
 found = {method: predictions(method) for method in methods}
 found = {"plain": {name: p.plain() for name, p in found["linlap"].items()}} | found
 unaided = {method: scores(own, len(x)) for method, own in found.items()}
+unaided["temperature scaling"] = scores(tempered(found["plain"]), len(x))
 show("No labels", unaided | {"noise control": scores(found["linlap"], len(x), control=True)})
 
 views = [found["linlap"]["views"][number::10] for number in range(10)]
