@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 
 import linlap
 from linlap import models
-from linlap.autodiff import dispatch, factors, layerwise
+from linlap.autodiff import dispatch, layerwise
 from linlap.autodiff import forward as forwards
 from linlap.autodiff import jacobian as jacobians
 from linlap.laplace.ggn import factored_rows
@@ -195,7 +195,7 @@ def factored(monkeypatch):
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("case", CASES)
 def test_factored_rows_are_the_dense_ones(case, factored, monkeypatch):
-    monkeypatch.setattr(factors, "SKETCH_GROUPS", 1)
+    monkeypatch.setattr(factored_rows, "_SKETCH_GROUPS", 1)
     monkeypatch.setattr(forwards, "_HEAVY_FLOPS", 0)
     build, by_layer = CASES[case]
     model, shape = build()
@@ -219,7 +219,7 @@ def test_factored_blocks_take_rows_that_have_no_factors(factored, monkeypatch):
     def forward(x, a, b):
         return b(a(x) if x.abs().max() < 99 else (x * a.weight[0]).sin())
 
-    monkeypatch.setattr(factors, "SKETCH_GROUPS", 1)
+    monkeypatch.setattr(factored_rows, "_SKETCH_GROUPS", 1)
     monkeypatch.setattr(factored_rows, "_WHOLE_ROWS", 2)
     model, x = with_layer(forward)()[0].double(), torch.randn(7, 4).double()
     jacobian = linearised(model, x)

@@ -81,7 +81,6 @@ def test_a_large_matrix_and_its_gradient_are_the_same_in_tiles(monkeypatch):
     x, weights = torch.randn(11, 2).double().requires_grad_(), torch.randn(11, 11).double()
     whole = Matern32(0.5)(x, x)
     monkeypatch.setattr(kernels.base, "tile_side", lambda x: 3)
-    monkeypatch.setattr(kernels.tiling, "tile_side", lambda x: 3)
     torch.testing.assert_close(Matern32(0.5)(x[:2], x), whole[:2])
     found, expected = (torch.autograd.grad(k, x, weights) for k in (Matern32(0.5)(x, x), whole))
     torch.testing.assert_close(found, expected)
