@@ -39,11 +39,12 @@ def test_too_large_a_result_is_refused(monkeypatch):
         gp.class_targets([0, 10**12])
 
 
-def test_only_the_regressor_needs_scikit_learn():
+def test_only_the_regressor_imports_scikit_learn():
     code = """import sys
-sys.modules["sklearn"] = None
 import linlap
 print(linlap.gp.fit(linlap.kernels.RBF(1.0, 1.0), [0.0], [1.0], noise_std=0.5).noise_std)
-linlap.gp.GPRegressor"""
+print("sklearn" in sys.modules)
+linlap.gp.GPRegressor
+print("sklearn" in sys.modules)"""
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert run.stdout.strip() == "0.5" and "pip install scikit-learn" in run.stderr
+    assert run.stdout.split() == ["0.5", "False", "True"], run.stderr
