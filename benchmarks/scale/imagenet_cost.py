@@ -26,7 +26,7 @@ parser.add_argument("--images", type=int, default=16)
 args = parser.parse_args()
 
 # What the projection assumes. None of it was measured.
-IMAGES, ROWS_AN_IMAGE, SAMPLE_PASSES, MODE_PASSES = 1_281_167, 1.6, 5, 5  # rows, passes: as CIFAR's
+IMAGES, ROWS_AN_IMAGE, SAMPLE_PASSES, MODE_PASSES = 1_281_167, 1.6, 3, 3  # rows, passes: as CIFAR's
 FLOPS, MEMORY_BYTES, LINK_BYTES = 15e12, 1.5e12, 150e9  # a second: an A100 in float32, with NVLink
 EXTRA_PASSES = 1.3  # of eight processes, over one's
 CALL = 0.02  # seconds of Python and kernel launches in a product, however small its batch
