@@ -45,13 +45,13 @@ def benchmark_data(tmp_path_factory):
     """A folder with the files and the shapes that the benchmarks expect under data/."""
     data, digits, random = tmp_path_factory.mktemp("data"), load_digits(), np.random.default_rng(0)
     enlarged = np.pad(15 * digits.images.repeat(3, 1).repeat(3, 2), ((0, 0), (2, 2), (2, 2)))
-    images = crops(440)
+    images = crops(1020)  # sets by class need 800 test images
     # The small networks train on MNIST's images from number 20,000 on.
     for split, count, part in (("train", 20_100, slice(220)), ("test", 200, slice(220, None))):
         rows = random.integers(len(enlarged), size=count)
         save(data / "mnist", split, enlarged[rows].astype(np.uint8), digits.target[rows])
         for name in ("cifar10", "cifar100"):
-            save(data / name, split, images[part], np.arange(220) % 10)
+            save(data / name, split, images[part], np.arange(len(images[part])) % 10)
     for name, width in UCI_INPUTS.items():
         x = random.normal(size=(2400, width))
         table = np.c_[x, np.sin(x[:, 0]) + x[:, 1] + random.normal(size=len(x))]

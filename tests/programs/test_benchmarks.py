@@ -12,15 +12,15 @@ from linlap import models
 
 ROOT = Path(__file__).parents[2]
 TINY = "--classes 10 --model resnet8 --checkpoint resnet8.safetensors"
-STORED = f"{TINY} --scored 100"
+STORED = f"{TINY} --scored 800"
 # Commands, each with something that it must print. Those of one dict read each other's files.
 RUNS = [
     {
         f"cifar.fit_cost {TINY} --limit 8 --max-passes 2 --out p --peer": "laplace-torch's",
         f"cifar.comparison {STORED} --posterior p --train-limit 24 --objectives nll "
         "--methods linlap last-layer kfac ella --members resnet8.safetensors": "ensemble, nll",
-        f"cifar.compression {STORED} --posterior p --train-limit 24 --batch 2": "directions=4",
-        "cifar.decisions --classes 10 --scored 100 --splits 1": "Worst class",
+        f"cifar.compression {STORED} --posterior p --train-limit 32 --batch 2": "directions=4",
+        "cifar.decisions --classes 10 --scored 800 --splits 1": "Worst class",
         f"cifar.unfamiliar {STORED}": "| MNIST |",
     },
     {"cifar.unfamiliar --zoo data": "| Mean |"},
