@@ -27,10 +27,14 @@ def test_the_demo_and_its_report(run, tmp_path, monkeypatch):
         shifted[key]["accepted_error"]["linlap"] for key in ("calibrated", "calibrated_again")
     ]
     assert errors[0] > 0.1 > errors[1]
+    # This network errs so often on shifted digits that the second error is low by abstaining.
+    assert shifted["calibrated_again"]["accepted"]["linlap"] < 0.5
+    assert shifted["calibrated"]["accepted"]["linlap"] > 0.5
     assert Image.open(tmp_path / "linlap-demo.png").width > 1000
 
     printed, page = str(runs[0]), (tmp_path / "report.html").read_text("utf-8")
     assert clean["verdict"] in printed and clean["after"]["verdict"] in printed
+    assert f"{shifted['linlap']['nll']['value']:.2f}" in printed.partition("Digits moved")[2]
     for text in (printed, page):
         assert "temperature scaling" in text and "nearest-neighbour distance" in text
         assert all(f"{each['flagged']:.1%}" in text for each in detection.values())
