@@ -23,8 +23,9 @@ def model():
     return linlap.load_checkpoint(models.digits_resnet(), checkpoint)
 
 
-def test_posterior_version_1(model):
-    posterior = linlap.load(FILES / "posterior-1.safetensors", model)
+@pytest.mark.parametrize("kind", ["1", "4-compressed"])
+def test_posterior(model, kind):
+    posterior = linlap.load(FILES / f"posterior-{kind}.safetensors", model)
     x, y = (part[:100] for part in models.digits_data()[1])
     # What the release that wrote the file predicted.
     assert float(posterior.predict(x).variance.mean()) == pytest.approx(
