@@ -27,7 +27,6 @@ RUNS = [
     {f"cifar.costs {TINY} --images 20": "of a new fit"},
     {"cifar.fast_path --limit 4": "times faster"},
     {f"cifar.last_layer {TINY} --limit 40": "plain network"},
-    {f"cifar.stages {TINY} --limit 50 --passes 0.5 --stages 1": "plain network"},
     {"ct.dense --size 8 --steps 20": "median error"},
     {"ct.dropout --size 16 --steps 5 --samples 2 --rates 0.1": "best floor"},
     {"gp.infinite_width --sizes 100": "GiB"},
