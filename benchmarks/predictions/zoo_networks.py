@@ -23,13 +23,14 @@ class Entry:
     decay: float = 0.0
     smoothing: float = 0.0
     weights: str | None = None
+    rate: float = 0.01  # of learning, at its peak
 
     def train(self, x: Tensor, y: Tensor) -> nn.Module:
         torch.manual_seed(1)
         model = self.network()
         optimiser = torch.optim.AdamW(model.parameters(), weight_decay=self.decay)
         steps = self.epochs * len(x.split(50))
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, total_steps=steps)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, self.rate, total_steps=steps)
         for _ in range(self.epochs):
             for batch in torch.randperm(len(x)).split(50):
                 optimiser.zero_grad()
@@ -108,6 +109,10 @@ CLASSIFIERS = {
     "protein in 4 classes, MLP": Entry(uci("protein", 2000, 4), lambda: mlp(9, 48, 48, 4), 60),
     "elevators in 3 classes, tanh": Entry(
         uci("elevators", 1000, 3), lambda: mlp(18, 32, 3, activation=nn.Tanh), 30, 0.05
+    ),
+    # At this rate it ends underconfident with few errors, which is where the default loses.
+    "bike in 4 classes, tanh": Entry(
+        uci("bike", 1500, 4), lambda: mlp(17, 32, 32, 4, activation=nn.Tanh), 80, rate=0.003
     ),
     "MNIST, MLP": Entry(mnist(2000), lambda: mlp(144, 32, 10), 30, 0.01),
     "MNIST, CNN, memorised": Entry(mnist(1000), cnn, 80),
